@@ -1,0 +1,185 @@
+"""Finding chips by name or path, changing them, and writing them out."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hwspecs._chip import Chip
+from hwspecs._errors import InputError, shown, unknown
+from hwspecs._files import FilePath, check_version, read_table, write_text
+
+_FOLDER = Path(__file__).parent / "chips"
+_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+_SPELLINGS = {
+    "n150": "wormhole-n150",
+    "wormhole": "wormhole-n150",
+    "n300": "wormhole-n300",
+    "p100a": "blackhole-p100a",
+    "blackhole": "blackhole-p100a",
+    "h800": "h100",
+    "910b": "ascend-910b",
+    "ascend": "ascend-910b",
+    "kunpeng": "kunpeng-lx2",
+    "m4": "apple-m4",
+}
+_LABELS = ("schema", "name", "description", "sibling", "sources", "pinned")
+_MAX_BASES = 8
+
+ChipLike = Chip | FilePath
+
+
+def chip_names() -> list[str]:
+    """The names of the built-in chips."""
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def load_chip(chip: ChipLike, changes: Mapping[str, object] | None = None) -> Chip:
+    """A chip from its name or its TOML, YAML or JSON file.
+
+    `changes` maps dotted paths to new values, as in {"dram.bandwidth": "2 TB/s"}.
+    """
+    found = chip if isinstance(chip, Chip) else _find(str(chip), Path(), 0)
+    if not changes:
+        return found
+    return _derived(found, _nested(changes), f"Changing {found.name}")
+
+
+def chip_data(chip: Chip) -> dict[str, Any]:
+    """A chip as the keys and values of its file."""
+    return chip.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def figures(chip: Chip) -> dict[str, Any]:
+    """Every figure of a chip as written in a file, by dotted path."""
+    return dict(_leaves({key: value for key, value in chip_data(chip).items() if key not in _LABELS}))
+
+
+def save_chip(chip: Chip, path: FilePath) -> None:
+    """Write a chip as TOML, YAML or JSON, by the suffix of `path`."""
+    data, suffix = chip_data(chip), Path(path).suffix.lower()
+    if suffix == ".json":
+        text = json.dumps(data, indent=2) + "\n"
+    elif suffix in (".yaml", ".yml"):
+        import yaml
+
+        text = yaml.safe_dump(data, sort_keys=False, default_flow_style=None)
+    elif suffix == ".toml":
+        import tomli_w
+
+        text = tomli_w.dumps(data)
+    else:
+        raise InputError(f"Cannot tell a format from the name {path}. End it in {', '.join(_SUFFIXES)}.")
+    write_text(path, text)
+
+
+def chip_schema() -> dict[str, Any]:
+    """The JSON Schema of a chip file, for editors. A file with a `base` may leave any field out."""
+    schema = Chip.model_json_schema()
+    schema["properties"]["base"] = {"type": "string", "description": "The chip that this file changes"}
+    for part in schema["$defs"].values():
+        part.pop("required", None)
+    schema["anyOf"] = [{"required": ["base"]}, {"required": schema.pop("required")}]
+    return schema
+
+
+def _find(name: str, folder: Path, depth: int) -> Chip:
+    plain = re.sub(r"[\s_]+", "-", name.strip().lower())
+    plain = re.sub(r"^(nvidia|amd|tenstorrent|huawei)-|-sxm\d?$", "", plain)
+    if (plain := _SPELLINGS.get(plain, plain)) in chip_names():
+        return _built_in(plain)
+    if not (plain.endswith(_SUFFIXES) or "/" in name):
+        raise unknown("chip", name, chip_names())
+    return _read(folder / Path(name).expanduser(), depth)
+
+
+@cache
+def _built_in(name: str) -> Chip:
+    data = read_table(_FOLDER / f"{name}.toml")
+    if "base" in data:
+        data = _merged(chip_data(base := _built_in(data.pop("base"))), data) | {
+            "sources": [*chip_data(base)["sources"], *data["sources"]]
+        }
+    return Chip.parse(data, name)
+
+
+def _read(path: Path, depth: int) -> Chip:
+    data = _nested(read_table(path))
+    data.pop("$schema", None)
+    check_version(data, 1, path)
+    data.setdefault("name", path.stem)
+    if "base" not in data:
+        return _pin_departures(Chip.parse(data, str(path)))
+    base = data.pop("base")
+    if not isinstance(base, str):
+        raise InputError(f"{path}: base is {shown(base)}, but should be a chip's name or file.")
+    if depth >= _MAX_BASES:
+        raise InputError(f"{path}: bases go more than {_MAX_BASES} deep, or in a circle. Start from a built-in chip.")
+    try:
+        parent = _find(base, path.parent, depth + 1)
+    except InputError as error:
+        raise (error if depth else InputError(f"{path}: base: {error}")) from None
+    return _derived(parent, data, str(path))
+
+
+def _derived(base: Chip, changes: dict[str, Any], where: str) -> Chip:
+    """`base` with changes. What the user sets is pinned, so that no fitted constant overrides it."""
+    changed = [path for path, _ in _leaves(changes) if path.split(".")[0] not in _LABELS]
+    data = _merged(chip_data(base), changes)
+    if "sibling" not in changes and data["name"] != base.name and base.name in chip_names():
+        data["sibling"] = base.name
+    if "sources" not in changes:
+        data["sources"] = [*data["sources"], {"basis": "assumed", "cite": "set by the user", "figures": changed}]
+    chip = Chip.parse(data, where)
+    return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
+
+
+def _pin_departures(chip: Chip) -> Chip:
+    """Pin what a whole file changes in the built-in chip that it was written from."""
+    origin = next((name for name in (chip.name, chip.sibling) if name in chip_names()), None)
+    if origin is None:
+        return chip
+    theirs = figures(_built_in(origin))
+    changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]
+    return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
+
+
+def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    spelt = {key.lower(): key for key in base}
+    for given, value in changes.items():
+        key = spelt.get(given.lower(), given)
+        if value is None or value == "none":
+            merged.pop(key, None)
+        elif isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = _merged(merged[key], value)
+        else:
+            merged[key] = value
+    merged.update({"name": base["name"]} if "name" in base and "name" not in merged else {})
+    return merged
+
+
+def _nested(flat: Mapping[str, object]) -> dict[str, Any]:
+    """Tables from dotted keys."""
+    nested: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, key = (part.strip() for part in str(path).split(".", 8))
+        table = nested
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise InputError(f"'{path}' goes inside '{parent}', which is set to a value. Keep one of them.")
+        inner = _nested(value) if isinstance(value, Mapping) else value
+        both = isinstance(inner, dict) and isinstance(table.get(key), dict)
+        table[key] = table[key] | inner if both else inner
+    return nested
+
+
+def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
