@@ -116,7 +116,9 @@ def _read(path: Path, depth: int) -> Chip:
     if not isinstance(base, str):
         raise InputError(f"{path}: base is {shown(base)}, but should be a chip's name or file.")
     if depth >= _MAX_BASES:
-        raise InputError(f"{path}: bases go more than {_MAX_BASES} deep, or in a circle. Start from a built-in chip.")
+        raise InputError(
+            f"{path}: bases go more than {_MAX_BASES} deep, or in a circle. Start from a built-in chip."
+        )
     try:
         parent = _find(base, path.parent, depth + 1)
     except InputError as error:
@@ -131,7 +133,10 @@ def _derived(base: Chip, changes: dict[str, Any], where: str) -> Chip:
     if "sibling" not in changes and data["name"] != base.name and base.name in chip_names():
         data["sibling"] = base.name
     if "sources" not in changes:
-        data["sources"] = [*data["sources"], {"basis": "assumed", "cite": "set by the user", "figures": changed}]
+        data["sources"] = [
+            *data["sources"],
+            {"basis": "assumed", "cite": "set by the user", "figures": changed},
+        ]
     chip = Chip.parse(data, where)
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
 
@@ -170,7 +175,9 @@ def _nested(flat: Mapping[str, object]) -> dict[str, Any]:
         for parent in parents:
             table = table.setdefault(parent, {})
             if not isinstance(table, dict):
-                raise InputError(f"'{path}' goes inside '{parent}', which is set to a value. Keep one of them.")
+                raise InputError(
+                    f"'{path}' goes inside '{parent}', which is set to a value. Keep one of them."
+                )
         inner = _nested(value) if isinstance(value, Mapping) else value
         both = isinstance(inner, dict) and isinstance(table.get(key), dict)
         table[key] = table[key] | inner if both else inner

@@ -1,0 +1,52 @@
+"""What a kernel does: workloads, number formats, the tile language, the kernels and their NumPy executor."""
+
+from hwspecs._errors import InputError, Refusal
+from kernels_ref._api.attention import attention
+from kernels_ref._bodies.softmax import Softmax, Style, Sweep, deliver
+from kernels_ref._bodies.tiling import Tiling
+from kernels_ref._executor.execute import Execution, execute
+from kernels_ref._formats import quantize
+from kernels_ref._kernel import Config, Kernel
+from kernels_ref._language.core import Core
+from kernels_ref._language.errors import Deadlock, KernelError
+from kernels_ref._language.tensors import Blocks, Mask, Peer, Tensor, View
+from kernels_ref._language.tiles import Tile
+from kernels_ref._language.work import Items, Launch, Plan, Task
+from kernels_ref._problems.attention import Attention
+from kernels_ref._problems.problem import Check
+from kernels_ref._registry import kernel_names, load_kernel
+from kernels_ref._workload import Workload
+
+__all__ = [
+    "Attention",
+    "Blocks",
+    "Check",
+    "Config",
+    "Core",
+    "Deadlock",
+    "Execution",
+    "InputError",
+    "Items",
+    "Kernel",
+    "KernelError",
+    "Launch",
+    "Mask",
+    "Peer",
+    "Plan",
+    "Refusal",
+    "Softmax",
+    "Style",
+    "Sweep",
+    "Task",
+    "Tensor",
+    "Tile",
+    "Tiling",
+    "View",
+    "Workload",
+    "attention",
+    "deliver",
+    "execute",
+    "kernel_names",
+    "load_kernel",
+    "quantize",
+]

@@ -1,0 +1,1 @@
+"""Functions that take and return arrays, one for each problem."""

@@ -1,0 +1,44 @@
+"""Attention on your own arrays, computed tile by tile as a kernel would."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hwspecs._catalog import ChipLike
+from kernels_ref._executor.execute import execute
+from kernels_ref._formats import Array
+from kernels_ref._kernel import ConfigLike
+from kernels_ref._registry import KernelLike
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike | None = None,
+    *,
+    kernel: KernelLike = "flash",
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    lengths: ArrayLike | None = None,
+    lengths_q: ArrayLike | None = None,
+    block_table: ArrayLike | None = None,
+    config: ConfigLike = None,
+    hardware: ChipLike | None = None,
+    **fields: Any,
+) -> Array:
+    """softmax(q k^T * scale) v, on arrays shaped [batch, heads, seq, dim]. The output has q's type.
+
+    `lengths` and `lengths_q` give each sequence's keys and queries. With a `block_table`, k and v are
+    [pages, heads, page_size, dim]. `fields` are other workload fields, such as `softcap`, `layout`, `latent`,
+    or a `dtype` to compute in.
+    """
+    inputs = {"q": q, "k": k, "v": v, "lengths": lengths, "lengths_q": lengths_q, "block_table": block_table}
+    workload = {"causal": causal, "scale": scale, "window": window, **fields}
+    done = execute(kernel, workload, config=config, hardware=hardware, inputs=inputs)
+    given = np.asarray(q)
+    output = done.output if given.dtype.kind in "iu" else done.output.astype(given.dtype)
+    # Where q has spare rows beyond the longest length, so does the output.
+    spare = [(0, theirs - ours) for theirs, ours in zip(given.shape[:3], output.shape, strict=False)]
+    return np.pad(output, [*spare, (0, 0)])

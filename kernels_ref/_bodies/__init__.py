@@ -1,0 +1,1 @@
+"""What one core does for one work item. A few bodies serve every kernel."""

@@ -1,0 +1,1 @@
+"""Running plans with NumPy values."""

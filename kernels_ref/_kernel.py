@@ -1,0 +1,111 @@
+"""A kernel: a problem, a config and a plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from hwspecs._chip import Chip
+from hwspecs._errors import InputError, shown, suggestion
+from hwspecs._model import Model
+from kernels_ref._formats import Array
+from kernels_ref._language.errors import KernelError, blamed
+from kernels_ref._language.skeleton import source_of
+from kernels_ref._language.work import Plan
+from kernels_ref._problems.attention import Attention
+from kernels_ref._problems.problem import Problem
+from kernels_ref._workload import Whole, Workload, WorkloadLike, field_name, given_fields, merge_fields
+
+# The types of the keys that mean the same in every kernel.
+TileSize = Annotated[Whole, Field(ge=1, le=65_536)]
+Count = Annotated[Whole, Field(ge=1, le=16_384)]
+Stages = Annotated[Whole, Field(ge=1, le=8)]
+Reduce = Literal["tree", "serial", "flat"]
+Switch = Annotated[bool, BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value)]
+
+_SPELLINGS = {
+    "q_chunk_size": "tile_q",
+    "k_chunk_size": "tile_kv",
+    "block_m": "tile_q",
+    "block_n": "tile_kv",
+    "num_splits": "splits",
+    "num_stages": "stages",
+}
+
+
+class Config(Model):
+    """The base of a kernel's config. A key that defaults to None is chosen by the plan."""
+
+
+ConfigLike = Config | Mapping[str, Any] | None
+Choices = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`plan(problem, config, chip)` returns the launches that solve a problem, or raises `Refusal`."""
+
+    name: str
+    plan: Callable[[Any, Any, Chip], Plan]
+    config: type[Config] = Config
+    home: str = "h100"
+    """The chip that is used when none is given."""
+    summary: str = ""
+    problem: type[Problem] = Attention
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Workload fields whose default differs for this kernel."""
+    space: Choices | Callable[[Any, Chip], Choices] = field(default_factory=dict)
+    """The values that the tuner tries for each key, or a function of the problem and chip that gives them."""
+    optional_space: Choices = field(default_factory=dict)
+    """The same for keys that are tuned only on request: they change the numbers, or no vendor ships them."""
+    vendor_names: Mapping[str, str] = field(default_factory=dict)
+    backends: Mapping[str, Callable[[Any, dict[str, Array]], Array]] = field(default_factory=dict)
+    """Other ways than NumPy to compute the output from a problem and its arrays."""
+
+    def pose(self, workload: WorkloadLike) -> Problem:
+        """The problem that a workload sets this kernel."""
+        fields = merge_fields(self.problem.defaults, self.defaults, given_fields(workload))
+        return self.problem(Workload.parse(fields, "workload"))
+
+    def key(self, given: object) -> str:
+        """A config key in its one spelling, which need not be one that this kernel has."""
+        name = field_name(given)
+        if (plain := str(given).strip()) in self.config.model_fields:
+            return plain
+        vendors = {field_name(theirs): ours for ours, theirs in self.vendor_names.items()}
+        return name if name in self.config.model_fields else vendors.get(name) or _SPELLINGS.get(name, name)
+
+    def settings(self, config: ConfigLike) -> dict[str, Any]:
+        """The keys that a config sets, in their one spelling. "auto" leaves a key to the plan."""
+        if isinstance(config, Config):
+            return config.model_dump(exclude_unset=True)
+        if config is not None and not isinstance(config, Mapping):
+            raise InputError(f"The config is {shown(config)}, but should be a dict of keys and values.")
+        settings: dict[str, Any] = {}
+        for given, value in (config or {}).items():
+            key, keys = self.key(given), self.config.model_fields
+            if key not in keys:
+                hint = "It is a workload field." if key in Workload.model_fields else suggestion(key, keys)
+                raise InputError(f"{self.name} has no config key {shown(given)}. {hint}")
+            if key in settings:
+                raise InputError(f"'{key}' is set twice, once as {shown(given)}. Keep one.")
+            settings[key] = value.strip().lower() if isinstance(value, str) else value
+        return {key: value for key, value in settings.items() if value is not None and value != "auto"}
+
+    def configure(self, config: ConfigLike) -> Config:
+        return self.config.parse(self.settings(config), f"{self.name} config")
+
+    def choices(self, problem: Problem, chip: Chip) -> Choices:
+        return self.space(problem, chip) if callable(self.space) else self.space
+
+    def run_plan(self, problem: Problem, config: Config, chip: Chip) -> Plan:
+        try:
+            plan = self.plan(problem, config, chip)
+        except Exception as error:
+            raise blamed(error) from error
+        if not isinstance(plan, Plan):
+            raise KernelError(
+                f"{source_of(self.plan)}: the plan returned {shown(plan)}. Return Plan([Launch(...)])."
+            )
+        return plan

@@ -1,0 +1,1 @@
+"""The tile language: what a kernel is written in, and what running it leaves behind."""

@@ -1,0 +1,1 @@
+"""What is to be computed: tensors, oracles, and the only formulas, which give the floor."""

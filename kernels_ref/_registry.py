@@ -1,0 +1,85 @@
+"""Finding a kernel by its name, or in a user's file."""
+
+import hashlib
+import importlib
+import re
+import sys
+import types
+from pathlib import Path
+
+from hwspecs._errors import InputError, shown, suggestion, unknown
+from hwspecs._files import read_text
+from kernels_ref._kernel import Kernel
+from kernels_ref._language.errors import KernelError, blamed
+
+# Each lives in the module of `_kernels` that has its name, as KERNEL, and is imported on first use.
+_BUILT_IN = (
+    "flash",
+    "unfused",
+    "moa-decode",
+    "tt-decode",
+    "tt-prefill",
+    "fa2",
+    "fa3",
+    "flashinfer",
+    "flashmla",
+    "moonmath",
+    "aiter-v3",
+    "typhoon-mla",
+    "mqa-logits",
+)
+
+KernelLike = Kernel | str
+
+
+def kernel_names() -> list[str]:
+    """The names of the built-in kernels."""
+    return list(_BUILT_IN)
+
+
+def load_kernel(kernel: KernelLike) -> Kernel:
+    """A built-in kernel by name, or "FILE.py:NAME". A kernel file is code, and loading it runs it."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    if match := re.fullmatch(r"(.+\.py)(?::(.*))?", str(kernel).strip()):
+        return _from_file(Path(match[1]).expanduser(), match[2] or "")
+    name = str(kernel).strip().lower().replace("_", "-")
+    if name not in _BUILT_IN:
+        raise unknown("kernel", kernel, _BUILT_IN)
+    found: Kernel = importlib.import_module(f"kernels_ref._kernels.{name.replace('-', '_')}").KERNEL
+    return found
+
+
+def _from_file(path: Path, name: str) -> Kernel:
+    members = vars(_module(path))
+    kernels = {key: value for key, value in members.items() if isinstance(value, Kernel)}
+    by_name = {kernel.name: kernel for kernel in kernels.values()} | kernels
+    if name in by_name:
+        return by_name[name]
+    if not name and len(kernels) == 1:
+        return next(iter(kernels.values()))
+    if name in members:
+        raise InputError(
+            f"{path}: {name} is {shown(members[name])}, not a Kernel. {suggestion(name, kernels)}"
+        )
+    raise InputError(f"{path} defines no Kernel called '{name}'. {suggestion(name, kernels)}")
+
+
+def _module(path: Path) -> types.ModuleType:
+    source, file = read_text(path), str(path.resolve())
+    # Named after its content, so that an edited file is run again and an unchanged one is not.
+    name = "_perfsim_kernel_" + hashlib.sha256((file + source).encode()).hexdigest()[:16]
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = file
+        sys.path.append(folder := str(Path(file).parent))
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException as error:
+            del sys.modules[name]
+            if isinstance(error, SyntaxError):
+                raise KernelError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from None
+            raise (blamed(error) if isinstance(error, Exception) else error) from None
+        finally:
+            sys.path.remove(folder)
+    return sys.modules[name]
