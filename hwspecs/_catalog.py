@@ -116,9 +116,7 @@ def _read(path: Path, depth: int) -> Chip:
     if not isinstance(base, str):
         raise InputError(f"{path}: base is {shown(base)}, but should be a chip's name or file.")
     if depth >= _MAX_BASES:
-        raise InputError(
-            f"{path}: bases go more than {_MAX_BASES} deep, or in a circle. Start from a built-in chip."
-        )
+        raise InputError(f"{path}: bases go more than {_MAX_BASES} deep, or in a circle. Start from a built-in chip.")
     try:
         parent = _find(base, path.parent, depth + 1)
     except InputError as error:
@@ -175,9 +173,7 @@ def _nested(flat: Mapping[str, object]) -> dict[str, Any]:
         for parent in parents:
             table = table.setdefault(parent, {})
             if not isinstance(table, dict):
-                raise InputError(
-                    f"'{path}' goes inside '{parent}', which is set to a value. Keep one of them."
-                )
+                raise InputError(f"'{path}' goes inside '{parent}', which is set to a value. Keep one of them.")
         inner = _nested(value) if isinstance(value, Mapping) else value
         both = isinstance(inner, dict) and isinstance(table.get(key), dict)
         table[key] = table[key] | inner if both else inner

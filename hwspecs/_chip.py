@@ -62,9 +62,7 @@ class Unit(Model):
     def _known_operations(self) -> Self:
         for key in self.rates:
             if (operation := key.split("/")[0]) not in OPERATIONS:
-                raise ValueError(
-                    f"unknown operation '{operation}' in rates. {suggestion(operation, OPERATIONS)}"
-                )
+                raise ValueError(f"unknown operation '{operation}' in rates. {suggestion(operation, OPERATIONS)}")
         return self
 
 
@@ -154,22 +152,16 @@ class Chip(Model):
             raise ValueError('no memory holds tiles. Give one of them holds = "scratch".')
         for operation in OPERATIONS:
             if not any(operation in unit.rates for unit in self.units.values()):
-                raise ValueError(
-                    f"no unit has a general rate for '{operation}'. Add one under units.NAME.rates."
-                )
+                raise ValueError(f"no unit has a general rate for '{operation}'. Add one under units.NAME.rates.")
         for name, unit in self.units.items():
             for memory in set(unit.reaches) - set(self.memories):
                 raise ValueError(f"units.{name} reaches '{memory}'. {suggestion(memory, self.memories)}")
         if reserved := set(self.caches) & {"requested", "dram", "noc"}:
             raise ValueError(f"a cache may not be called '{reserved.pop()}', a level of traffic. Rename it.")
         if self.dispatch_domains > self.cores:
-            raise ValueError(
-                f"{self.dispatch_domains} dispatch_domains exceed {self.cores} cores. Lower them."
-            )
+            raise ValueError(f"{self.dispatch_domains} dispatch_domains exceed {self.cores} cores. Lower them.")
         if self.noc and self.cores > (places := len(self.noc.columns) * len(self.noc.rows)):
-            raise ValueError(
-                f"{self.cores} cores exceed the NoC's {places} places. Add noc.columns or noc.rows."
-            )
+            raise ValueError(f"{self.cores} cores exceed the NoC's {places} places. Add noc.columns or noc.rows.")
         return self
 
     def rate(self, operation: str, format: str = "", mode: str = "") -> Rate:

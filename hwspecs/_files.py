@@ -142,9 +142,7 @@ def _check_size(content: object, most: int) -> None:
         if seen > most:
             raise ValueError(f"it holds more than {most:,} values. Split or trim it.")
         if isinstance(value, dict | list):
-            pending.extend(
-                (part, depth + 1) for part in (value.values() if isinstance(value, dict) else value)
-            )
+            pending.extend((part, depth + 1) for part in (value.values() if isinstance(value, dict) else value))
 
 
 def check_writable(path: FilePath) -> None:

@@ -34,9 +34,7 @@ class Dimension:
             )
         number = float(f"{float(match[1].replace('_', '')) * scale:.15g}")
         if number != 0 and not _SMALLEST <= number <= _LARGEST:
-            raise InputError(
-                f'{shown(value)} is out of range for a {self.name}; a usual one is "{self.example}".'
-            )
+            raise InputError(f'{shown(value)} is out of range for a {self.name}; a usual one is "{self.example}".')
         return number
 
     def format(self, value: float) -> str:

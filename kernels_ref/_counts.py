@@ -49,9 +49,7 @@ def count(*launches: Scheduled, chip: Chip) -> Counts:
                 runs[skeleton] = [0] * (len(outlines[skeleton][0]) + 1)
             loops, accesses = outlines[skeleton]
             spans = [iterations(loop, slots) for loop in loops] + [range(1)]
-            runs[skeleton] = [
-                total + repeat * len(span) for total, span in zip(runs[skeleton], spans, strict=True)
-            ]
+            runs[skeleton] = [total + repeat * len(span) for total, span in zip(runs[skeleton], spans, strict=True)]
             for section, op in accesses if repeat else ():
                 tensor = slots[op.slots[0]]._place.tensor
                 if not tensor.on_chip:
@@ -60,28 +58,20 @@ def count(*launches: Scheduled, chip: Chip) -> Counts:
                     sizes[tensor.name] += repeat * moved(op, slots, spans[section])
         for skeleton, totals in runs.items():
             straight = tuple(part for part in skeleton.parts if isinstance(part, Op))
-            for ops, times in zip(
-                [*(loop.ops for loop in outlines[skeleton][0]), straight], totals, strict=True
-            ):
+            for ops, times in zip([*(loop.ops for loop in outlines[skeleton][0]), straight], totals, strict=True):
                 _add(counts, ops, times, chip)
     return counts
 
 
 def iterations(loop: Loop, slots: list[Any]) -> range:
-    return (
-        range(slots[loop.slot]._count)
-        if loop.iteration is None
-        else range(loop.iteration, loop.iteration + 1)
-    )
+    return range(slots[loop.slot]._count) if loop.iteration is None else range(loop.iteration, loop.iteration + 1)
 
 
 def moved(op: Op, slots: list[Any], span: range) -> int:
     """The bytes that a load or store moves over some iterations of its loop."""
     view: View = slots[op.slots[0]]
     place = view._place
-    rows, width = (
-        (view._down.tile, view._across.tile) if place.whole else (view._down.real, view._across.real)
-    )
+    rows, width = (view._down.tile, view._across.tile) if place.whole else (view._down.real, view._across.real)
     if op.block is None:
         return place.tensor.bytes(rows, width) * len(span)
     slot, fixed, axis = op.block
@@ -144,9 +134,7 @@ class _Depths:
         talking = items.take(np.flatnonzero(talks[items.task]))
         self._members: dict[tuple[int, int, int, int], int] = {}
         self._teams: dict[int, tuple[int, int, int]] = {}
-        for index, *place in zip(
-            talking.task.tolist(), talking.sequence.tolist(), talking.head.tolist(), strict=True
-        ):
+        for index, *place in zip(talking.task.tolist(), talking.sequence.tolist(), talking.head.tolist(), strict=True):
             task = self._tasks[index].task
             self._members[place[0], place[1], task.team, task.rank] = index
             self._teams[index] = place[0], place[1], task.team
@@ -160,9 +148,7 @@ class _Depths:
         if index not in self._sent:
             self._sent[index] = 0  # ends the walk where peers send both ways
             recorded = self._tasks[index]
-            receives = [
-                part for part in recorded.skeleton.parts if isinstance(part, Op) and part.kind == "receive"
-            ]
+            receives = [part for part in recorded.skeleton.parts if isinstance(part, Op) and part.kind == "receive"]
             team = self._teams.get(index, (-1, -1, -1))
             senders = [self._members.get((*team, recorded.slots[op.slots[0]]._rank)) for op in receives]
             arriving = tuple(0 if sender is None else self._sends(sender) for sender in senders)

@@ -92,9 +92,7 @@ def quantize(values: Array, format: str, rounding: Rounding = "rtne") -> Array:
             return np.asarray(values, np.float16).astype(np.float32)
         single = np.asarray(values, np.float32)
         if format == "fp8":
-            return (
-                np.clip(single, -_FP8_LARGEST, _FP8_LARGEST).astype(FORMATS["fp8"].dtype).astype(np.float32)
-            )
+            return np.clip(single, -_FP8_LARGEST, _FP8_LARGEST).astype(FORMATS["fp8"].dtype).astype(np.float32)
         if format == "bf16":
             return _bfloat16(single, rounding)
         return _block_float(single, FORMATS[format].digits)

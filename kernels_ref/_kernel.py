@@ -105,7 +105,5 @@ class Kernel:
         except Exception as error:
             raise blamed(error) from error
         if not isinstance(plan, Plan):
-            raise KernelError(
-                f"{source_of(self.plan)}: the plan returned {shown(plan)}. Return Plan([Launch(...)])."
-            )
+            raise KernelError(f"{source_of(self.plan)}: the plan returned {shown(plan)}. Return Plan([Launch(...)]).")
         return plan

@@ -59,9 +59,7 @@ def _from_file(path: Path, name: str) -> Kernel:
     if not name and len(kernels) == 1:
         return next(iter(kernels.values()))
     if name in members:
-        raise InputError(
-            f"{path}: {name} is {shown(members[name])}, not a Kernel. {suggestion(name, kernels)}"
-        )
+        raise InputError(f"{path}: {name} is {shown(members[name])}, not a Kernel. {suggestion(name, kernels)}")
     raise InputError(f"{path} defines no Kernel called '{name}'. {suggestion(name, kernels)}")
 
 

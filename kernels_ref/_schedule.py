@@ -47,9 +47,7 @@ class Overflow(Refusal):
     """A work item's tiles do not fit a core."""
 
 
-def schedule(
-    kernel: Kernel, problem: Problem, config: ConfigLike, chip: Chip, *, advise: bool = True
-) -> Schedule:
+def schedule(kernel: Kernel, problem: Problem, config: ConfigLike, chip: Chip, *, advise: bool = True) -> Schedule:
     """Plan and record a call. If its tiles do not fit, `advise` looks for a config that does."""
     settings = kernel.configure(config)
     try:
@@ -70,9 +68,7 @@ def _place(launch: Launch, studio: Studio, kernel: Kernel, chip: Chip) -> Schedu
     tasks = [studio.record(task) for task in items.tasks]
     cores = launch.cores or chip.cores if items.core is None else int(items.core.max()) + 1
     if cores > chip.cores or (items.core is not None and items.core.min() < 0):
-        raise Refusal(
-            f"{kernel.name} asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'."
-        )
+        raise Refusal(f"{kernel.name} asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'.")
     _check_bounds(launch, tasks)
     skeletons = {id(task.skeleton): task for task in tasks}.values()
     needs = _largest([task.skeleton.footprint(chip) for task in skeletons])
@@ -90,9 +86,7 @@ def _place(launch: Launch, studio: Studio, kernel: Kernel, chip: Chip) -> Schedu
 
 
 def _largest(footprints: list[Footprint]) -> Footprint:
-    return {
-        space: max((f[space] for f in footprints), key=lambda peak: peak.bytes) for space in footprints[0]
-    }
+    return {space: max((f[space] for f in footprints), key=lambda peak: peak.bytes) for space in footprints[0]}
 
 
 def _too_large(kernel: Kernel, chip: Chip, space: Space, peak: Peak) -> str:
@@ -133,9 +127,7 @@ def _check_bounds(launch: Launch, tasks: list[Recorded]) -> None:
     """Refuse a task that would reach outside a tensor, at the line that would do it."""
     items = launch.items
     if items.sequence.min() < 0 or items.head.min() < 0:
-        raise KernelError(
-            f"{source_of(items.tasks[0].body)}: launch '{launch.name}' has a negative sequence or head."
-        )
+        raise KernelError(f"{source_of(items.tasks[0].body)}: launch '{launch.name}' has a negative sequence or head.")
     reach = np.zeros((2, len(tasks)), np.int64)
     np.maximum.at(reach[0], items.task, items.sequence)
     np.maximum.at(reach[1], items.task, items.head)

@@ -38,9 +38,7 @@ def parse_length(value: object) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)
     if match := _LENGTH.fullmatch(str(value).strip()):
-        number = Fraction(match[1].replace("_", "").rstrip(".")) * 1024 ** " km".index(
-            match[2].lower() or " "
-        )
+        number = Fraction(match[1].replace("_", "").rstrip(".")) * 1024 ** " km".index(match[2].lower() or " ")
         if number.denominator == 1:
             return int(number)
     raise InputError(f"{shown(value)} is not a whole number. Write one like 4096 or 4k.")
@@ -50,18 +48,14 @@ def parse_lengths(value: object) -> int | tuple[int, ...]:
     """One length, or one for each sequence: a list, or text like "100|0|4k"."""
     if isinstance(value, str):
         if re.fullmatch(r"\s*[1-9]\d{0,2}(,0\d\d)+\s*", value):
-            raise InputError(
-                f"{shown(value)} could be one number or a list. Drop the commas, or use | for a list."
-            )
+            raise InputError(f"{shown(value)} could be one number or a list. Drop the commas, or use | for a list.")
         parts = re.split(r"[|,]", value.strip().strip("[]()"))
         value = parts if len(parts) > 1 else parts[0]
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
         return parse_length(value)
     lengths = tuple(parse_length(part) for part in value)
     if not 1 <= len(lengths) <= MAX_BATCH:
-        raise InputError(
-            f"a list of {len(lengths):,} lengths is outside 1 to {MAX_BATCH:,}. Give one a sequence."
-        )
+        raise InputError(f"a list of {len(lengths):,} lengths is outside 1 to {MAX_BATCH:,}. Give one a sequence.")
     return lengths
 
 
@@ -69,9 +63,7 @@ def _bounded_lengths(value: object) -> int | tuple[int, ...]:
     lengths = parse_lengths(value)
     for length in lengths if isinstance(lengths, tuple) else (lengths,):
         if not 0 <= length <= MAX_LENGTH:
-            raise InputError(
-                f"a length of {shown(length)} is outside 0 to {MAX_LENGTH:,}. Use one within that."
-            )
+            raise InputError(f"a length of {shown(length)} is outside 0 to {MAX_LENGTH:,}. Use one within that.")
     return lengths
 
 
@@ -100,9 +92,7 @@ class Workload(Model):
     heads_q: Heads = Field(1, description="Query heads")
     heads_kv: Heads = Field(1, description="KV heads (default: heads_q)")
     seq_q: Lengths = Field(1, description="Query tokens a sequence; 1 is decode. May be a list")
-    seq_kv: Lengths = Field(
-        1, description="Keys a sequence; 0 is an idle slot (default: seq_q). May be a list"
-    )
+    seq_kv: Lengths = Field(1, description="Keys a sequence; 0 is an idle slot (default: seq_q). May be a list")
     head_dim: Width = Field(128, description="Key width")
     head_dim_v: Width = Field(128, description="Value width (default: head_dim)")
     dtype: FormatName = Field("bf16", description="Type of Q and the output")
@@ -147,9 +137,7 @@ class Workload(Model):
 
     def given(self) -> dict[str, Any]:
         """The fields that were set, as opposed to defaults."""
-        return {
-            name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set
-        }
+        return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
     def replace(self, **changes: object) -> "Workload":
         """A copy with some fields changed. Defaults follow the change."""
@@ -174,13 +162,9 @@ class Workload(Model):
         """Refuse fields that contradict each other. It waits until a kernel's defaults are in."""
         for name in ("seq_q", "seq_kv"):
             if isinstance(lengths := getattr(self, name), tuple) and len(lengths) != self.batch:
-                raise InputError(
-                    f"{name} lists {len(lengths)} lengths, but batch is {self.batch}. Make them agree."
-                )
+                raise InputError(f"{name} lists {len(lengths)} lengths, but batch is {self.batch}. Make them agree.")
         if self.heads_q % self.heads_kv:
-            raise InputError(
-                f"heads_q {self.heads_q} is not a multiple of heads_kv {self.heads_kv}. Make it one."
-            )
+            raise InputError(f"heads_q {self.heads_q} is not a multiple of heads_kv {self.heads_kv}. Make it one.")
         if self.latent and self.head_dim_v > self.head_dim:
             raise InputError(
                 f"With latent, V is part of K, so head_dim_v {self.head_dim_v} cannot exceed head_dim "
@@ -218,9 +202,7 @@ def given_fields(workload: WorkloadLike) -> dict[str, Any]:
     if isinstance(workload, Workload):
         return workload.given()
     if workload is not None and not isinstance(workload, Mapping):
-        raise InputError(
-            f"The workload is {shown(workload)}, but should be a Workload or a dict of its fields."
-        )
+        raise InputError(f"The workload is {shown(workload)}, but should be a Workload or a dict of its fields.")
     return {name: value for name, value in merge_fields(workload or {}).items() if value is not None}
 
 

@@ -93,9 +93,7 @@ class Softmax(NamedTuple):
         """The state of both key ranges together."""
         top = core.maximum(self.top, other.top)
         mine, theirs = core.exp(self.top, minus=top), core.exp(other.top, minus=top)
-        return Softmax(
-            top, self.total * mine + other.total * theirs, self.output * mine + other.output * theirs
-        )
+        return Softmax(top, self.total * mine + other.total * theirs, self.output * mine + other.output * theirs)
 
     def result(self, core: Core) -> Tile:
         """The normalised output. A row that saw no key gives zeros."""
@@ -133,9 +131,7 @@ class Sweep(NamedTuple):
     mask: Mask | None
 
 
-def scan(
-    core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep, ...], style: Style
-) -> Softmax:
+def scan(core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep, ...], style: Style) -> Softmax:
     """Attend from a tile of queries to some keys. With no `v`, values are the first columns of the keys."""
     state = Softmax.empty(core, queries.rows, style)
     for blocks, mask in sweeps:

@@ -37,9 +37,7 @@ def cut(blocks: range, parts: int) -> list[range]:
 def style_for(problem: Attention, **choices: Any) -> Style:
     """A problem's scale, width and type, with a kernel's own choices."""
     w = problem.workload
-    return Style(
-        **{"scale": problem.scale, "width_v": w.head_dim_v, "format": w.dtype, "softcap": w.softcap} | choices
-    )
+    return Style(**{"scale": problem.scale, "width_v": w.head_dim_v, "format": w.dtype, "softcap": w.softcap} | choices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +84,7 @@ class Tiling:
         clear = min(max(blocks.start, cdiv(self.problem.visible(lengths, last)[0], size)), blocks.stop)
         edge = max(clear, min(blocks.stop, self.problem.visible(lengths, first)[1] // size))
         runs = [(blocks.start, clear, mask), (clear, edge, None), (edge, blocks.stop, mask)]
-        return tuple(
-            [Sweep(Blocks(a * size, min(b * size, lengths.keys), size), m) for a, b, m in runs if a < b]
-        )
+        return tuple([Sweep(Blocks(a * size, min(b * size, lengths.keys), size), m) for a, b, m in runs if a < b])
 
     def rows(self, view: View, lengths: Lengths, tile: int) -> View:
         """One query tile's rows of a view."""
@@ -152,9 +148,7 @@ class Tiling:
     def items(self, tasks: Callable[[Lengths], Sequence[Task]] | None = None, order: str = "sht") -> Items:
         """Each sequence's `tasks` on each head; by default, its whole tiles, the last and longest first."""
         if tasks is None:
-            return self.items(
-                lambda n: [self.task(n, tile) for tile in reversed(range(self.tiles(n)))], order
-            )
+            return self.items(lambda n: [self.task(n, tile) for tile in reversed(range(self.tiles(n)))], order)
         parts, total = [], 0
         for lengths, sequences in self.problem.sequences.items():
             check_item_count(self.tiles(lengths), MAX_TASKS, "query tiles in a sequence")

@@ -30,9 +30,7 @@ def read_arrays(path: FilePath) -> Arrays:
         with zipfile.ZipFile(Path(path).expanduser()) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
             if len(members) > _MAX_ARRAYS:
-                raise InputError(
-                    f"{path} holds {len(members):,} arrays; the limit is {_MAX_ARRAYS}. Save fewer."
-                )
+                raise InputError(f"{path} holds {len(members):,} arrays; the limit is {_MAX_ARRAYS}. Save fewer.")
             _check_headers(archive, members, path)
             arrays = {}
             for member in members:
@@ -52,9 +50,9 @@ def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], pat
     for member in members:
         with archive.open(member) as file:
             old = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (
-                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            )(file)
+            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+                file
+            )
         if dtype.hasobject or dtype.itemsize > 8:
             raise InputError(
                 f"{path}: '{member.filename[:-4]}' holds {dtype}, not plain numbers, and pickle is never loaded. "
@@ -62,19 +60,13 @@ def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], pat
             )
         elements += math.prod(shape)
         if elements > MAX_ELEMENTS:
-            raise InputError(
-                f"{path} holds more than the limit of {MAX_ELEMENTS:,} elements. Save a smaller batch."
-            )
+            raise InputError(f"{path} holds more than the limit of {MAX_ELEMENTS:,} elements. Save a smaller batch.")
         if math.prod(shape) * dtype.itemsize > member.file_size:
             raise ValueError(f"{member.filename} is cut short")
 
 
 def _typed(array: Array) -> Array:
-    return (
-        array.view(_UNNAMED[array.itemsize])
-        if array.dtype.kind == "V" and array.itemsize in _UNNAMED
-        else array
-    )
+    return array.view(_UNNAMED[array.itemsize]) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
 
 
 def write_arrays(path: FilePath, arrays: Mapping[str, Array]) -> None:
@@ -84,14 +76,10 @@ def write_arrays(path: FilePath, arrays: Mapping[str, Array]) -> None:
         np.savez(file, **named)
 
 
-def pose(
-    kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | FilePath
-) -> tuple[Problem, Arrays]:
+def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | FilePath) -> tuple[Problem, Arrays]:
     """The problem that a user's arrays set, and those arrays rounded to its formats."""
     found = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
-    arrays = {
-        str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None
-    }
+    arrays = {str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None}
     given = given_fields(workload)
     typed = Workload.parse(given, "workload").given()
     # Plain float32 is how files usually carry a narrower type, so a kernel's own type comes first.
@@ -104,14 +92,8 @@ def pose(
     problem = kernel.pose(merge_fields(typed, inferred))
     for name in given.keys() & inferred.keys():
         theirs, ours = typed[name], getattr(problem.workload, name)
-        if (
-            np.shape(theirs) not in ((), np.shape(ours))
-            and np.shape(ours)
-            or np.any(np.not_equal(theirs, ours))
-        ):
-            raise InputError(
-                f"{name} is given as {shown(theirs)}, but the arrays say {shown(ours)}. Leave it out."
-            )
+        if (np.shape(theirs) not in ((), np.shape(ours)) and np.shape(ours)) or np.any(np.not_equal(theirs, ours)):
+            raise InputError(f"{name} is given as {shown(theirs)}, but the arrays say {shown(ours)}. Leave it out.")
     specs = problem.arrays()
     for name in arrays.keys() - specs.keys() - {"out"}:
         raise InputError(f"{kernel.name} takes no array called {shown(name)} here. {suggestion(name, specs)}")
@@ -119,9 +101,7 @@ def pose(
         if name in arrays and spec.format == "int" and arrays[name].dtype.kind not in "iu":
             raise InputError(f"'{name}' holds {arrays[name].dtype}, but should hold whole numbers.")
     rounded = {
-        n: a if specs[n].format == "int" else quantize(a, specs[n].format)
-        for n, a in arrays.items()
-        if n in specs
+        n: a if specs[n].format == "int" else quantize(a, specs[n].format) for n, a in arrays.items() if n in specs
     }
     problem.memory(rounded)  # for its checks of the shapes
     return problem, rounded
@@ -131,9 +111,7 @@ def generate(problem: Problem, seed: int) -> Arrays:
     """Random inputs for a problem, if they fit in memory."""
     if not isinstance(seed, int) or seed < 0:
         raise InputError(f"The seed is {shown(seed)}, but should be a whole number from 0 up.")
-    elements = sum(math.prod(spec.shape) for spec in problem.arrays().values()) + math.prod(
-        problem.output_shape
-    )
+    elements = sum(math.prod(spec.shape) for spec in problem.arrays().values()) + math.prod(problem.output_shape)
     if elements > MAX_ELEMENTS:
         raise Refusal(
             f"The arrays would take {format_bytes(4 * elements)}; the limit for computing values is "

@@ -89,9 +89,7 @@ def count_ops(planned: Schedule) -> int:
         for (_, skeleton, slots), repeat in zip(scheduled.tasks, repeats, strict=True):
             for part in skeleton.parts:
                 if isinstance(part, Loop):
-                    total += (
-                        repeat * len(part.ops) * (slots[part.slot]._count if part.iteration is None else 1)
-                    )
+                    total += repeat * len(part.ops) * (slots[part.slot]._count if part.iteration is None else 1)
                 else:
                     total += repeat
     return total

@@ -36,9 +36,7 @@ class Memory:
         tensor = view._place.tensor
         self._array(tensor)
         if tensor.role == "input" and f"{tensor.name}_new" not in self.arrays:
-            raise slip(
-                f"'{tensor.name}' is an input, and may not be written. Store to the output or a new Tensor."
-            )
+            raise slip(f"'{tensor.name}' is an input, and may not be written. Store to the output or a new Tensor.")
         for name, index, target in self._locate(view._place, sequence, head, rows):
             where = (*index, slice(columns.start, columns.stop))
             self.arrays[name][where] = tile[target, : len(columns)]
@@ -49,14 +47,10 @@ class Memory:
         if tensor.name not in self.arrays:
             if tensor.role == "input":
                 raise slip(f"the input '{tensor.name}' is not one of the problem's arrays.")
-            self.arrays[tensor.name] = np.full(
-                tensor.shape, np.nan, "f8" if tensor.format == "fp64" else "f4"
-            )
+            self.arrays[tensor.name] = np.full(tensor.shape, np.nan, "f8" if tensor.format == "fp64" else "f4")
         return self.arrays[tensor.name]
 
-    def _locate(
-        self, place: Place, sequence: int, head: int, rows: range
-    ) -> list[tuple[str, tuple[Any, ...], Any]]:
+    def _locate(self, place: Place, sequence: int, head: int, rows: range) -> list[tuple[str, tuple[Any, ...], Any]]:
         """Where rows are kept: an array's name, an index into it, and which rows of the tile those are."""
         tensor = place.tensor
         sequence, head = place.slab(sequence, head)

@@ -79,9 +79,7 @@ def _launch(scheduled: Scheduled, memory: Memory, watch: bool) -> Scheduled:
 
     teams: dict[tuple[int, int, int], tuple[Team, dict[int, Callable[[], None]]]] = {}
     alone = Team("no team")
-    for index, sequence, head in zip(
-        items.task.tolist(), items.sequence.tolist(), items.head.tolist(), strict=True
-    ):
+    for index, sequence, head in zip(items.task.tolist(), items.sequence.tolist(), items.head.tolist(), strict=True):
         task = tasks[index].task
         if not any(talks):
             run(index, _Item(memory, sequence, head, task.rank, alone))

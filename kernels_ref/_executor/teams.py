@@ -25,9 +25,7 @@ class Team:
 
     def send(self, sender: int, receiver: int, values: Sequence[Array]) -> None:
         if receiver not in self._turns:
-            raise slip(
-                f"rank {sender} sends to rank {receiver}, but {self._name} has ranks {sorted(self._turns)}."
-            )
+            raise slip(f"rank {sender} sends to rank {receiver}, but {self._name} has ranks {sorted(self._turns)}.")
         self._mail[sender, receiver].append((values, caller()))
 
     def receive(self, sender: int, receiver: int) -> Sequence[Array]:
@@ -44,16 +42,12 @@ class Team:
         fresh = deque(members)
         try:
             while not self._failure:
-                ready = next(
-                    (rank for rank, (sender, _) in self._waiting.items() if self._mail[sender, rank]), None
-                )
+                ready = next((rank for rank, (sender, _) in self._waiting.items() if self._mail[sender, rank]), None)
                 if ready is not None:
                     del self._waiting[ready]
                     self._turns[ready].release()
                 elif fresh:
-                    threading.Thread(
-                        target=self._member, args=(members[fresh.popleft()],), daemon=True
-                    ).start()
+                    threading.Thread(target=self._member, args=(members[fresh.popleft()],), daemon=True).start()
                 else:
                     break
                 self._back.acquire()
@@ -74,9 +68,7 @@ class Team:
 
     def _loose_ends(self) -> KernelError | None:
         if self._waiting:
-            waits = "; ".join(
-                f"rank {rank} waits for rank {sender}" for rank, (sender, _) in self._waiting.items()
-            )
+            waits = "; ".join(f"rank {rank} waits for rank {sender}" for rank, (sender, _) in self._waiting.items())
             line = next(iter(self._waiting.values()))[1]
             return Deadlock(f"{line}: deadlock in {self._name}: {waits}. Give each receive a send.")
         for (sender, receiver), unread in self._mail.items():

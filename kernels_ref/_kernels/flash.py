@@ -81,17 +81,13 @@ def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tilin
         lengths = max(problem.sequences, key=lambda lengths: lengths.keys)
         last = tiling.tiles(lengths) - 1
         sample = tiling.split(lengths, last, [tiling.blocks(lengths, last)[-1:]] * 2, "tree")[-1]
-        if occupancy(
-            sample if chip.noc or config.reduce in ("tree", "serial") else tiling.task(lengths, last), chip
-        ):
+        if occupancy(sample if chip.noc or config.reduce in ("tree", "serial") else tiling.task(lengths, last), chip):
             break
     return tiling
 
 
 def _candidates(config: FlashConfig, rows: int, problem: Attention, chip: Chip) -> Iterator[tuple[int, int]]:
-    heights = (
-        [config.tile_q] if config.tile_q else sorted({min(rows, 1 << n) for n in range(8)}, reverse=True)
-    )
+    heights = [config.tile_q] if config.tile_q else sorted({min(rows, 1 << n) for n in range(8)}, reverse=True)
     widths = [config.tile_kv] if config.tile_kv else [_TILE >> n for n in range(8)]
     key = sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
     widths = [n for n in widths if n * key * config.stages <= chip.capacity("scratch")] or widths[-1:]

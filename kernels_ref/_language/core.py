@@ -102,10 +102,7 @@ class Core:
         """`a @ b`, added to `into` if given. `rereads` is how often `b` is read from the scratchpad."""
         shape = (a.shape[0], b.shape[1])
         if a.shape[1] != b.shape[0] or (into is not None and into.shape != shape):
-            raise slip(
-                f"cannot multiply {a} by {b}"
-                + (f" into {into}." if into is not None else ". Is a .T missing?")
-            )
+            raise slip(f"cannot multiply {a} by {b}" + (f" into {into}." if into is not None else ". Is a .T missing?"))
         operands = (a, b) if into is None else (a, b, into)
         value = None
         if self._values:
@@ -138,16 +135,12 @@ class Core:
     def log(self, tile: Tile) -> Tile:
         return self._map("exp", np.log, (tile,), 1)
 
-    def convert(
-        self, tile: Tile, format: str, *, rounding: Rounding = "rtne", instructions: float = 0.5
-    ) -> Tile:
+    def convert(self, tile: Tile, format: str, *, rounding: Rounding = "rtne", instructions: float = 0.5) -> Tile:
         """Round to another format. The default cost is one instruction for two elements."""
         if tile.format == self._known(format):
             return tile
         value = quantize(tile._value, format, rounding) if self._values else None
-        return self._make(
-            Op("alu", self._stage, tile.size * instructions), (tile,), tile.shape, format, value
-        )
+        return self._make(Op("alu", self._stage, tile.size * instructions), (tile,), tile.shape, format, value)
 
     def move(self, tile: Tile, space: Space, *, instructions: float = 0) -> Tile:
         """A copy in another memory space."""
@@ -190,9 +183,7 @@ class Core:
         def masked(values: Array) -> Array:
             low, high = mask.bounds(scores.rows)
             keys = block.start + np.arange(block.size)
-            return np.where(
-                (keys >= low[:, None]) & (keys < np.minimum(high, block.stop)[:, None]), values, fill
-            )
+            return np.where((keys >= low[:, None]) & (keys < np.minimum(high, block.stop)[:, None]), values, fill)
 
         return self._map("alu", masked, (scores,), 1)
 
@@ -243,12 +234,8 @@ class Core:
             value = function(*[x._value if isinstance(x, Tile) else float(x) for x in operands])
             value = np.asarray(value, np.float64 if format == "fp64" else np.float32)
             if value.shape != (rows, width):
-                raise slip(
-                    f"the function gave a shape of {value.shape}, but must be elementwise: {rows, width}."
-                )
-        return self._make(
-            Op(kind, self._stage, rows * width * cost, name=mode), tiles, (rows, width), format, value
-        )
+                raise slip(f"the function gave a shape of {value.shape}, but must be elementwise: {rows, width}.")
+        return self._make(Op(kind, self._stage, rows * width * cost, name=mode), tiles, (rows, width), format, value)
 
     def _reduce(self, tile: Tile, shape: tuple[int, int], function: Callable[[Array], Array]) -> Tile:
         value = function(tile._value) if self._values else None
@@ -306,9 +293,7 @@ class Core:
             recorder.tiles.append(Storage(name, space, tile._bytes(), recorder.stages if staged else 0))
         return tile
 
-    def _record(
-        self, op: Op, reads: Sequence[Tile], makes: Sequence[Tile] = (), in_place: bool = True
-    ) -> None:
+    def _record(self, op: Op, reads: Sequence[Tile], makes: Sequence[Tile] = (), in_place: bool = True) -> None:
         if self._recorder:
             line = caller() if op.slots else ""
             numbers = tuple([tile._number for tile in reads]), tuple([tile._number for tile in makes])

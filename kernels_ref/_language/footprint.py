@@ -69,6 +69,4 @@ def declared(buffers: Mapping[str, Buffer]) -> Footprint:
 
 def copies_that_fit(needs: Footprint, chip: Chip) -> int:
     """How many work items with this footprint a core holds at once. 0 means that even one overflows."""
-    return min(
-        chip.resident, *(int(chip.capacity(space) // max(1, peak.bytes)) for space, peak in needs.items())
-    )
+    return min(chip.resident, *(int(chip.capacity(space) // max(1, peak.bytes)) for space, peak in needs.items()))

@@ -97,9 +97,7 @@ def run_body(task: Task, recorder: Recorder | None, values: Values | None) -> li
             task.body(Core(recorder, values), **arguments)
     except Exception as error:
         if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
-            raise KernelError(
-                f"{source_of(task.body)}: {error}. Match the Task's arguments to the body's."
-            ) from None
+            raise KernelError(f"{source_of(task.body)}: {error}. Match the Task's arguments to the body's.") from None
         raise blamed(error) from error
     return slots
 

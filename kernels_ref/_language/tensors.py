@@ -104,9 +104,7 @@ class Extent(NamedTuple):
 
     def part(self, start: int, count: int, tile: int | None, what: str) -> "Extent":
         if start < 0 or count < 0 or start + count > self.real:
-            raise slip(
-                f"{what} {start} to {start + count} are out of bounds: there are {self.real}. Clip them."
-            )
+            raise slip(f"{what} {start} to {start + count} are out of bounds: there are {self.real}. Clip them.")
         if tile is not None and tile < count:
             raise slip(f"{count} {what} do not fit a tile of {tile}. Enlarge the tile.")
         return Extent(self.start + start, count, count if tile is None else tile)
@@ -137,16 +135,12 @@ class View:
     def columns(self, start: int, count: int, *, tile: int | None = None) -> "View":
         """Some columns, in a tile padded with zeros to `tile` columns. For plans."""
         self._in_plan()
-        return View(
-            self._place, self._down, self._across.part(start, count, tile, f"columns of '{self.name}'")
-        )
+        return View(self._place, self._down, self._across.part(start, count, tile, f"columns of '{self.name}'"))
 
     def __getitem__(self, index: "Block | tuple[slice, Block]") -> "View":
         axis, block = (1, index[-1]) if isinstance(index, tuple) else (0, index)
         if not isinstance(block, Block) or self._block is not None:
-            raise slip(
-                f"'{self.name}' takes one block of core.loop as its index, as in k[block] or out[:, block]."
-            )
+            raise slip(f"'{self.name}' takes one block of core.loop as its index, as in k[block] or out[:, block].")
         return View(self._place, self._down, self._across, self._slot, block, axis)
 
     @property
@@ -166,9 +160,7 @@ class View:
 
     def _in_plan(self) -> None:
         if self._slot >= 0:
-            raise slip(
-                "a body cannot narrow a view. Pass the narrow view from the plan, or slice the loaded tile."
-            )
+            raise slip("a body cannot narrow a view. Pass the narrow view from the plan, or slice the loaded tile.")
 
 
 class Blocks:
@@ -178,9 +170,7 @@ class Blocks:
 
     def __init__(self, start: int, stop: int, size: int) -> None:
         if size < 1 or start < 0:
-            raise slip(
-                f"blocks of {size} from {start} make no sense. The size must be 1 or more, the start 0 or more."
-            )
+            raise slip(f"blocks of {size} from {start} make no sense. The size must be 1 or more, the start 0 or more.")
         self._start, self._stop, self.size = start, max(start, stop), size
         self._count = -(-(self._stop - start) // size)
         self._slot = -1

@@ -60,9 +60,7 @@ class Tile:
     def row_range(self, start: int, count: int) -> "Tile":
         """Some rows, without a copy."""
         self._within(start, count, 0)
-        return self._alias(
-            (count, self.width), None if self._value is None else self._value[start : start + count]
-        )
+        return self._alias((count, self.width), None if self._value is None else self._value[start : start + count])
 
     def reshape(self, rows: int, width: int) -> "Tile":
         """The same values in row-major order, without a copy."""

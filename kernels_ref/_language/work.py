@@ -42,9 +42,7 @@ class Items:
         return len(self.task)
 
     @staticmethod
-    def grid(
-        tasks: Sequence[Task], sequences: int | ArrayLike, heads: int | ArrayLike, order: str = "sht"
-    ) -> "Items":
+    def grid(tasks: Sequence[Task], sequences: int | ArrayLike, heads: int | ArrayLike, order: str = "sht") -> "Items":
         """Every task on every sequence and head. `order` names those three axes, slowest first."""
         axes = {"t": np.arange(len(tasks)), "s": _indices(sequences), "h": _indices(heads)}
         if sorted(order) != sorted(axes):

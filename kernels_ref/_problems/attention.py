@@ -100,14 +100,10 @@ class Attention(Problem):
             else:
                 specs[name] = spec("batch", "keys", (w.batch, w.heads_kv, own, width), w.kv_dtype)
             if w.shared_prefix:
-                specs[f"{name}_prefix"] = spec(
-                    "1", "keys", (1, w.heads_kv, w.shared_prefix, width), w.kv_dtype
-                )
+                specs[f"{name}_prefix"] = spec("1", "keys", (1, w.heads_kv, w.shared_prefix, width), w.kv_dtype)
         specs |= {tensor.name: spec("batch", "tokens", tensor.shape, w.kv_dtype) for tensor in self.new}
         if w.page_size:
-            specs["block_table"] = ArraySpec(
-                (w.batch, max(self._pages())), "int", "[batch, pages a sequence]"
-            )
+            specs["block_table"] = ArraySpec((w.batch, max(self._pages())), "int", "[batch, pages a sequence]")
         specs["lengths"] = ArraySpec((w.batch,), "int", "keys of each sequence; optional")
         specs["lengths_q"] = ArraySpec((w.batch,), "int", "query tokens of each sequence; optional")
         return specs
@@ -116,18 +112,14 @@ class Attention(Problem):
     def infer(cls, arrays: Arrays, given: Mapping[str, Any]) -> dict[str, Any]:
         for name in ("q", "k"):
             if name not in arrays:
-                raise InputError(
-                    f"The array '{name}' is missing; there are {', '.join(arrays) or 'none'}. Add it."
-                )
+                raise InputError(f"The array '{name}' is missing; there are {', '.join(arrays) or 'none'}. Add it.")
         for name in ("q", "k", "v", "k_prefix"):
             if name in arrays and arrays[name].ndim != 4:
                 raise InputError(
                     f"'{name}' has shape {arrays[name].shape}, but needs four axes: [batch, heads, seq, dim]."
                 )
         if "v" not in arrays and not given.get("latent"):
-            raise InputError(
-                "The array 'v' is missing. Add it, or set latent if V is the first columns of K."
-            )
+            raise InputError("The array 'v' is missing. Add it, or set latent if V is the first columns of K.")
         heads, rows = (2, 1) if str(given.get("layout")).lower() == "bshd" else (1, 2)
         q, k, table = arrays["q"], arrays["k"], arrays.get("block_table")
         prefix = arrays["k_prefix"].shape[rows] if "k_prefix" in arrays else 0
@@ -139,9 +131,7 @@ class Attention(Problem):
         for field, name, most in (("seq_q", "lengths_q", q.shape[rows]), ("seq_kv", "lengths", room)):
             if name in arrays:
                 lengths = arrays[name].reshape(-1).tolist()
-                fields[field] = (
-                    lengths[0] if len(set(lengths)) == 1 and len(lengths) == q.shape[0] else lengths
-                )
+                fields[field] = lengths[0] if len(set(lengths)) == 1 and len(lengths) == q.shape[0] else lengths
             elif field not in given:
                 fields[field] = most
         for field, array in (("dtype", q), ("kv_dtype", k)):
@@ -154,17 +144,13 @@ class Attention(Problem):
         if w.page_size:
             pages = np.array(self._pages())
             table = np.full((w.batch, pages.max()), -1)
-            table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(seed).permutation(
-                pages.sum()
-            )
+            table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(seed).permutation(pages.sum())
             arrays["block_table"] = table
         return arrays | {"lengths": np.array(w.keys_each), "lengths_q": np.array(w.queries)}
 
     def memory(self, arrays: Arrays) -> Arrays:
         w = self.workload
-        memory = {
-            name: self._canonical(array) if array.ndim == 4 else array for name, array in arrays.items()
-        }
+        memory = {name: self._canonical(array) if array.ndim == 4 else array for name, array in arrays.items()}
         for name, spec in self.arrays().items():
             if name.startswith("lengths"):
                 continue
@@ -172,16 +158,12 @@ class Attention(Problem):
                 raise InputError(f"The array '{name}' {spec.meaning} is missing. Add it.")
             wanted, got = spec.shape, arrays[name].shape
             pooled = w.page_size and name in ("k", "v")
-            longer = (
-                1 if name == "block_table" or w.layout == "bshd" else 2
-            )  # the axis that may have spare room
+            longer = 1 if name == "block_table" or w.layout == "bshd" else 2  # the axis that may have spare room
             if len(got) != len(wanted) or not all(
                 have == want or (axis == 0 if pooled else axis == longer and have > want)
                 for axis, (have, want) in enumerate(zip(got, wanted, strict=True))
             ):
-                raise InputError(
-                    f"'{name}' has shape {got}, but this workload needs {wanted}: {spec.meaning}."
-                )
+                raise InputError(f"'{name}' has shape {got}, but this workload needs {wanted}: {spec.meaning}.")
         if w.page_size:
             pool = min(len(arrays[tensor.name]) for tensor in self.cache)
             check_block_table(arrays["block_table"], self._pages(), pool)

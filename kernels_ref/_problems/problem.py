@@ -128,9 +128,7 @@ def compare(output: Array, expected: Array, tolerance: Array, **metrics: float) 
     with np.errstate(invalid="ignore"):
         same = (output == expected) | (np.isnan(output) & np.isnan(expected))
         error = np.where(same, 0, np.nan_to_num(np.abs(output - expected), nan=np.inf, posinf=np.inf))
-        used = np.where(
-            same, 0, np.nan_to_num(error / np.maximum(tolerance, 1e-300), nan=np.inf, posinf=np.inf)
-        )
+        used = np.where(same, 0, np.nan_to_num(error / np.maximum(tolerance, 1e-300), nan=np.inf, posinf=np.inf))
     worst = float(used.max(initial=0))
     return Check(worst <= 1, float(error.max(initial=0)), {"tolerance_used": worst, **metrics})
 
@@ -139,9 +137,7 @@ def refuse_fields(workload: Workload, names: tuple[str, ...], who: str) -> None:
     """Refuse workload fields that `who` would otherwise ignore."""
     for name in names:
         if (value := getattr(workload, name)) not in (None, False, 0):
-            raise Refusal(
-                f"{who} does not take {name}, which is {value}. Leave it out, or use another kernel."
-            )
+            raise Refusal(f"{who} does not take {name}, which is {value}. Leave it out, or use another kernel.")
 
 
 def native(values: Array, format: str) -> Array:
