@@ -5,7 +5,7 @@ import json
 import os
 import stat
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -124,7 +124,7 @@ def _parse_yaml(text: str) -> Any:
         raise ValueError(str(error)) from None
 
 
-_PARSERS = {
+_PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
     ".json": lambda text: json.loads(text, object_pairs_hook=_unique),
     ".yaml": _parse_yaml,

@@ -15,6 +15,7 @@ Rounding = Literal["rtne", "rtna", "rtz"]
 
 BLOCK = 16
 _FP8_LARGEST = 448.0
+_BF16_NAN = np.uint32(0x7FFF0000).view(np.float32)  # the one that GPUs give
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,11 @@ def quantize(values: Array, format: str, rounding: Rounding = "rtne") -> Array:
 
 def _bfloat16(values: Array, rounding: Rounding) -> Array:
     if rounding == "rtne":
-        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
-    half = np.uint32(0x8000 if rounding == "rtna" else 0)
-    rounded = ((values.view(np.uint32) + half) & np.uint32(0xFFFF0000)).view(np.float32)
-    return np.where(np.isnan(values), np.float32("nan"), rounded)
+        rounded = values.astype(ml_dtypes.bfloat16).astype(np.float32)
+    else:
+        half = np.uint32(0x8000 if rounding == "rtna" else 0)
+        rounded = ((values.view(np.uint32) + half) & np.uint32(0xFFFF0000)).view(np.float32)
+    return np.where(np.isnan(values), _BF16_NAN, rounded)
 
 
 def _block_float(values: Array, digits: int) -> Array:

@@ -154,10 +154,29 @@ def scan(core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep
     return state
 
 
-def deliver(core: Core, state: Softmax, to: View | Peer, style: Style) -> None:
+class WithLse(NamedTuple):
+    """An output, and a column beside it for each row's log-sum-exp, by which it can be merged later."""
+
+    out: View
+    lse: View
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out.shape
+
+    def rows(self, start: int, count: int, *, tile: int | None = None) -> "WithLse":
+        return WithLse(self.out.rows(start, count, tile=tile), self.lse.rows(start, count, tile=tile))
+
+
+def deliver(core: Core, state: Softmax, to: View | Peer | WithLse, style: Style) -> None:
     """Hand a state on: to a peer, to the output, or, if the view has room for its statistics, as a partial."""
     if isinstance(to, Peer):
         state.send(core, to, style)
+    elif isinstance(to, WithLse):
+        total = state.total * (1 / FP8_HEADROOM) if style.format == "fp8" else state.total
+        core.mark("partial")
+        core.store(to.lse, core.maximum(state.top + core.log(total), LOWEST))
+        deliver(core, state, to.out, style)
     elif to.shape[1] == style.width_v + 2:
         core.mark("partial")
         core.store(to, state.packed(core))
@@ -177,12 +196,12 @@ def attend(
     v: View | None,
     sweeps: tuple[Sweep, ...],
     children: tuple[Peer, ...],
-    to: View | Peer,
+    to: View | Peer | WithLse,
     style: Style,
 ) -> None:
     """One tile of queries over its share of the keys, merged with what its children send."""
-    queries = core.load(q, space=style.q_space)
     core.mark("item")
+    queries = core.load(q, space=style.q_space)
     core.mark("tile", queries.rows * (queries.width + style.width_v))
     state = scan(core, queries, k, v, sweeps, style)
     for child in children:
@@ -190,7 +209,7 @@ def attend(
     deliver(core, state, to, style)
 
 
-def combine(core: Core, *, partials: View, blocks: Blocks, out: View, style: Style) -> None:
+def combine(core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, style: Style) -> None:
     """Merge partial results from global memory in one round. A row's parts lie next to each other."""
     rows = out.shape[0]
     parts = blocks.size // rows

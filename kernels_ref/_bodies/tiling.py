@@ -37,7 +37,7 @@ def cut(blocks: range, parts: int) -> list[range]:
 def style_for(problem: Attention, **choices: Any) -> Style:
     """A problem's scale, width and type, with a kernel's own choices."""
     w = problem.workload
-    return Style(**{"scale": problem.scale, "width_v": w.head_dim_v, "format": w.dtype, "softcap": w.softcap} | choices)
+    return replace(Style(problem.scale, w.head_dim_v, w.dtype, w.softcap), **choices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,18 +132,13 @@ class Tiling:
         children: dict[int, list[Peer]] = {rank: [] for rank in range(len(runs))}
         for child, parent in parents.items():
             children[parent].append(Peer(child))
-        return [
-            self.task(
-                lengths,
-                tile,
-                runs[rank],
-                rank=rank,
-                team=tile,
-                children=tuple(children[rank]),
-                **({"to": Peer(parents[rank])} if rank else {}),
+        tasks = []
+        for rank in reversed(range(len(runs))):
+            onward: dict[str, Any] = {"to": Peer(parents[rank])} if rank else {}
+            tasks.append(
+                self.task(lengths, tile, runs[rank], rank=rank, team=tile, children=tuple(children[rank]), **onward)
             )
-            for rank in reversed(range(len(runs)))
-        ]
+        return tasks
 
     def items(self, tasks: Callable[[Lengths], Sequence[Task]] | None = None, order: str = "sht") -> Items:
         """Each sequence's `tasks` on each head; by default, its whole tiles, the last and longest first."""

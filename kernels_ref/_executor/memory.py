@@ -19,6 +19,10 @@ class Memory:
     def load(self, view: View, sequence: int, head: int) -> Array:
         rows, columns = _region(view)
         tensor = view._place.tensor
+        if tensor.constant:
+            table = np.zeros(view.shape, np.float32)
+            table[: len(rows), : len(columns)] = tensor.constant(sequence, np.array(rows), np.array(columns))
+            return table
         array = self._array(tensor)
         parts = self._locate(view._place, sequence, head, rows)
         if len(parts) == 1 and (len(rows), len(columns)) == view.shape:

@@ -63,7 +63,7 @@ def compute(schedule: Schedule, arrays: Arrays, *, watch: bool = False) -> tuple
             f"{source_of(writer)}: {missing.sum():,} elements of the output were never written; the first is "
             f"out[{first}]. Check that the body stores its result, and that the items cover every row."
         )
-    return problem.output(memory.arrays["out"]), replace(schedule, launches=launches)
+    return problem.output(problem.complete(memory.arrays["out"], arrays)), replace(schedule, launches=launches)
 
 
 def _launch(scheduled: Scheduled, memory: Memory, watch: bool) -> Scheduled:

@@ -251,7 +251,7 @@ class Core:
         peers = given if isinstance(given, tuple | list) else (given,)
         if not all(isinstance(peer, Peer) and peer._slot >= 0 for peer in peers):
             raise slip("messages go to and come from a Peer that the plan passed to the body.")
-        return peers  # type: ignore[return-value]
+        return peers
 
     def _known(self, format: str) -> str:
         if format not in FORMATS:

@@ -120,7 +120,7 @@ def _folded(task: Task) -> Skeleton | str:
     return recorder.fault or Skeleton(recorder)
 
 
-def _signature(value: Any, slots: list[Any]) -> Hashable:
+def _signature(value: Any, slots: list[Any]) -> object:
     """All that a body may know of an argument."""
     kind = type(value)
     if kind is View:

@@ -4,6 +4,7 @@ A plan builds views, blocks, masks and peers. A body may read only their tile sh
 serves every task whose arguments differ just in where they point and how long they run.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -39,6 +40,8 @@ class Tensor:
     """Each row is stored with one fp32 scale."""
     label: str = ""
     """The name that its traffic goes under, if not its own."""
+    constant: Callable[[int, Array, Array], Array] | None = None
+    """For a table that the host prepares: its values, from a sequence and the numbers of rows and columns."""
 
     def bytes(self, rows: int, width: int) -> int:
         """The size of a tile of this tensor."""

@@ -122,6 +122,8 @@ class Launch:
     """Buffers fixed ahead. Without them, scratchpad use follows from the tiles' lifetimes."""
     chained: bool = False
     """It starts straight after the launch before, at no cost of its own."""
+    generation: str = ""
+    """Where this launch is another kernel's code: the name of that one's fitted constants."""
 
 
 @dataclass(frozen=True, eq=False)

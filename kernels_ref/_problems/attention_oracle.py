@@ -1,5 +1,7 @@
 """Textbook attention in float64. It shares no code with the kernels, their views or their masks."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kernels_ref._formats import FORMATS, Array
@@ -8,14 +10,17 @@ from kernels_ref._workload import Workload
 
 _SCORES_AT_ONCE = 2**22
 
+# The signature of `attend`, which a variant of attention replaces.
+Attend = Callable[[Array, Array, Array, Array, float, float | None, str], tuple[Array, Array]]
 
-def check(workload: Workload, arrays: Arrays, output: Array) -> Check:
+
+def check(workload: Workload, arrays: Arrays, output: Array, inner: Attend | None = None) -> Check:
     """Compare an output, in the workload's layout, with the oracle."""
-    expected, tolerance = reference(workload, arrays)
+    expected, tolerance = reference(workload, arrays, inner)
     return compare(output.swapaxes(1, 2) if workload.layout == "bshd" else output, expected, tolerance)
 
 
-def reference(w: Workload, arrays: Arrays) -> tuple[Array, Array]:
+def reference(w: Workload, arrays: Arrays, inner: Attend | None = None) -> tuple[Array, Array]:
     """The exact output as [batch, heads, tokens, width], and how far each element may be from it."""
     if w.layout == "bshd":
         arrays = {name: array.swapaxes(1, 2) if array.ndim == 4 else array for name, array in arrays.items()}
@@ -34,7 +39,7 @@ def reference(w: Workload, arrays: Arrays) -> tuple[Array, Array]:
                 seen = (age >= 0) & (age < (w.window or keys))
                 q = arrays["q"][b, heads, first : tokens[-1] + 1].astype(np.float64)
                 at = (b, heads, slice(first, tokens[-1] + 1))
-                expected[at], tolerance[at] = attend(q, k, v, seen, w.scale or 1.0, w.softcap, w.dtype)
+                expected[at], tolerance[at] = (inner or attend)(q, k, v, seen, w.scale or 1.0, w.softcap, w.dtype)
     return expected, tolerance
 
 
@@ -80,4 +85,4 @@ def _cache(w: Workload, arrays: Arrays, name: str, b: int, head: int) -> Array:
         rows = np.concatenate([rows[: own - w.queries[b]], arrays[f"{name}_new"][b, head, : w.queries[b]]])
     if w.shared_prefix:
         rows = np.concatenate([arrays[f"{name}_prefix"][0, head, : w.shared_prefix], rows])
-    return rows.astype(np.float64)
+    return np.asarray(rows, np.float64)

@@ -95,6 +95,10 @@ class Problem(ABC):
         as NAME_prefix.
         """
 
+    def complete(self, out: Array, arrays: Arrays) -> Array:
+        """The tensor "out", with any elements that follow from the inputs alone filled in."""
+        return out
+
     @abstractmethod
     def output(self, out: Array) -> Array:
         """The output tensor in the user's layout."""
@@ -142,4 +146,6 @@ def refuse_fields(workload: Workload, names: tuple[str, ...], who: str) -> None:
 
 def native(values: Array, format: str) -> Array:
     """Values as the NumPy type that holds a format."""
+    if format == "bf16":  # a cast would rewrite the bits of a NaN
+        return (quantize(values, format).view(np.uint32) >> 16).astype(np.uint16).view(FORMATS[format].dtype)
     return values.astype(FORMATS[format].dtype)

@@ -1,0 +1,89 @@
+"""Timing a whole call: its launches in turn, and what each leaves in the caches for the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from hwspecs._chip import Chip
+from perfsim._engine.caches import hit_share
+from perfsim._engine.dispatch import Progress
+from perfsim._engine.launch import Budget, Conditions, Played, play_launch
+from perfsim._engine.pricing import Constants
+from perfsim._engine.recording import Recording
+from perfsim._engine.timeline import Timeline
+
+CacheState = Literal["cold", "warm"]
+Timing = Literal["kernel", "graph", "host"]
+
+
+@dataclass(frozen=True)
+class Call:
+    launches: list[Played]
+    overheads: list[float]
+    """Before each launch."""
+    extra: float
+    """For replaying a graph, or for the host's call."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(launch.seconds for launch in self.launches) + sum(self.overheads) + self.extra
+
+
+def play(
+    recording: Recording,
+    chip: Chip,
+    constants: Mapping[str, Constants],
+    budget: Budget,
+    cache: CacheState = "cold",
+    timing: Timing = "kernel",
+    timeline: Timeline | None = None,
+    progress: Progress | None = None,
+) -> Call:
+    """Time a recording. `constants` are the fitted ones of each kernel generation in it."""
+    costs, caches = chip.overheads, list(chip.caches.values())
+    extra = {"kernel": 0.0, "graph": costs.graph, "host": costs.host}[timing]
+    later = costs.launch if costs.next_launch is None else costs.next_launch
+    # A previous, equal call touched each byte one whole footprint ago.
+    left = [
+        hit_share(spec, recording.footprint / spec.domains) if cache == "warm" and not spec.flushed else 0.0
+        for spec in caches
+    ]
+    priors = {name: left for launch in recording.launches for name in launch.counts.read}
+    dirty = (chip.dram.dirty or 0) * caches[-1].capacity if caches and cache == "cold" else 0.0
+
+    launches: list[Played] = []
+    overheads: list[float] = []
+    now = extra
+    for number, launch in enumerate(recording.launches):
+        overheads.append(costs.launch if not number else 0.0 if launch.scheduled.launch.chained else later)
+        now += overheads[-1]
+        conditions = Conditions(priors, dirty, now, overheads[-1])
+        prices = constants.get(launch.generation, {})
+        launches.append(played := play_launch(launch, chip, prices, conditions, budget, timeline, progress))
+        now += played.seconds
+        dirty = played.memory.dirty
+        priors = _left_behind(recording, number, played, priors, left, chip)
+    return Call(launches, overheads, extra if launches else 0.0)
+
+
+def _left_behind(
+    recording: Recording, number: int, played: Played, priors: dict[str, list[float]], warm: list[float], chip: Chip
+) -> dict[str, list[float]]:
+    """For each tensor that a later launch reads, the share of it that each cache now holds."""
+    memory, done = played.memory, recording.launches[number]
+    wanted: dict[str, int] = {}
+    for launch in reversed(recording.launches[number + 1 :]):
+        wanted |= {name: launch.distinct[name] for name in launch.counts.read}
+    streams = {stream for stream, name in memory.streams.items() if name in wanted}
+    shares = {name: list(warm) for name in wanted}
+    for level, (spec, copies) in enumerate(zip(chip.caches.values(), memory.caches, strict=True)):
+        if spec.flushed:
+            continue
+        held = dict.fromkeys(wanted, 0.0)
+        for copy in copies if streams else ():
+            for stream, size in copy.resident(streams).items():
+                held[memory.streams[stream]] += size / spec.domains  # a reader sees one copy only
+        survives = hit_share(spec, sum(done.distinct.values()) / spec.domains)
+        for name, size in wanted.items():
+            shares[name][level] = max(warm[level], priors[name][level] * survives, min(1, held[name] / max(1, size)))
+    return priors | shares

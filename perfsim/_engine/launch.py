@@ -1,0 +1,199 @@
+"""Timing one launch."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwspecs._chip import Chip
+from hwspecs._noc import Link, Position
+from kernels_ref._formats import Array
+from perfsim._engine import dispatch
+from perfsim._engine.machine import Machine
+from perfsim._engine.memory import Memory, Tally
+from perfsim._engine.network import Links
+from perfsim._engine.player import Player
+from perfsim._engine.pricing import POWER, Constants, Price, price
+from perfsim._engine.program import Step
+from perfsim._engine.recording import LaunchRecording
+from perfsim._engine.solo import Solo
+from perfsim._engine.strider import Strider
+from perfsim._engine.timeline import Timeline
+from perfsim._engine.waves import Skip, find_skip
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How finely to play. A launch of at most `exact_steps` steps is played step by step."""
+
+    exact_steps: float
+    strides: int = 0
+    """For the whole launch; but an item is always at least one."""
+    strides_an_item: int = 1
+    """For the longest item, if `strides` allows."""
+
+
+EXACT = Budget(exact_steps=np.inf)
+FOLDED = Budget(exact_steps=3_000, strides=8_000, strides_an_item=8)
+SMALLEST = Budget(exact_steps=0)
+# Marks whose price is for vector work that the counted operations miss, as opposed to waiting.
+_SOFTMAX = ("scores", "rescale")
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a launch finds when it starts."""
+
+    priors: Mapping[str, list[float]]
+    """For each tensor that the call reads, and each cache: the share of first touches that hit."""
+    dirty: float
+    start: float
+    """Seconds since the call began."""
+    overhead: float
+
+
+@dataclass(frozen=True)
+class Played:
+    """One launch's outcome, in seconds."""
+
+    seconds: float
+    clock: float
+    reads: Tally
+    cores: int
+    busy: dict[str, float]
+    """On the mean active core: the time of each kind of unit, of other stalls, and of all (`core`)."""
+    stages: dict[str, float]
+    seated: float
+    """The share of the chip's core time in which a core holds work."""
+    links: dict[Link, float]
+    positions: dict[int, Position]
+    memory: Memory
+
+
+def play_launch(
+    recording: LaunchRecording,
+    chip: Chip,
+    constants: Constants,
+    conditions: Conditions,
+    budget: Budget,
+    timeline: Timeline | None = None,
+    progress: dispatch.Progress | None = None,
+) -> Played:
+    scheduled, programs = recording.scheduled, recording.programs
+    launch = scheduled.launch
+    queues = dispatch.queues(scheduled, chip.dispatch_domains)
+    cores = sorted({core for queue in queues for core, _ in queue.seats})
+    slots = sum(len(queue.seats) for queue in queues)
+    prices = price(recording.runs, chip, constants, launch.overlap)
+    solo = Solo(Machine(chip), prices)
+    weights = np.array([solo.total(program) for program in programs])
+    machine = _operating_point(recording, chip, constants, conditions, prices, weights, len(cores), slots)
+    links = Links(chip.noc, cores, launch.columns) if chip.noc else None
+    memory = Memory(machine, links, conditions.priors, conditions.dirty)
+    if timeline:
+        timeline.begin(conditions.start, machine.clock)
+
+    skip, resident = None, -(-slots // len(cores))
+    if recording.steps <= budget.exact_steps:
+        player = Player(memory, prices, resident, timeline)
+    else:
+        skip = find_skip(launch.items, programs, slots, len(queues), bool(chip.caches))
+        player = Strider(memory, prices, resident, _stride_length(recording, skip, budget))
+    tallies = dispatch.run(player, scheduled, programs, queues, skip, progress)
+
+    work = weights[launch.items.task]
+    ends = [queue.end + _skipped_time(queue, skip, work) for queue in queues]
+    cycles = max(ends) + max(0.0, memory.drained - max(queue.end for queue in queues))
+    played = 1 if skip is None else 1 - work[skip.dropped].sum() / work.sum()
+    busy, stages = _busy(recording, prices, constants, 1 / (len(cores) * machine.clock))
+    seated = sum(end * len({core for core, _ in q.seats}) for end, q in zip(ends, queues, strict=True))
+    seated = min(seated, float(work.sum()) * cycles / max(work.max(), work.sum() / slots, 1e-9))
+    return Played(
+        seconds=cycles / machine.clock,
+        clock=machine.clock,
+        reads=_reads(recording, tallies, skip, memory),
+        cores=len(cores),
+        busy=busy,
+        stages=stages,
+        seated=seated / (chip.cores * cycles) if cycles else 1.0,
+        links={link: time / played / machine.clock for link, time in links.loads().items()} if links else {},
+        positions=links.positions if links else {},
+        memory=memory,
+    )
+
+
+def _operating_point(
+    recording: LaunchRecording,
+    chip: Chip,
+    constants: Constants,
+    conditions: Conditions,
+    prices: dict[Step, Price],
+    weights: Array,
+    cores: int,
+    slots: int,
+) -> Machine:
+    """The clock and the DRAM load that the launch settles at, from a bound on its time.
+
+    Both modes use this one estimate, so neither needs a second pass.
+    """
+    counts = recording.counts
+    bursts = sum(prices[step].burst * times for section, times in recording.runs.items() for step in section.steps)
+    cycles = max(float(weights.max()), float(weights @ recording.repeats) / slots, bursts / cores)
+    size: float = counts.written.total()
+    for name, read in counts.read.items():
+        size += min(read, recording.distinct[name]) * (1 - max(conditions.priors[name])) if chip.caches else read
+    streaming = size / (chip.dram.bandwidth * chip.dram.efficiency)
+    heat = chip.clock_droop * constants.get(POWER, 1.0) * recording.energy / 1e15
+    # The period is 1 + heat / time, and time is at least cycles x period: a quadratic.
+    cool, overhead = cycles / chip.clock, conditions.overhead
+    base = cool + overhead
+    time = max((base + (base**2 + 4 * cool * heat) ** 0.5) / 2, streaming + overhead, 1e-12)
+    return Machine(chip, chip.clock / (1 + heat / time), streaming / time)
+
+
+def _stride_length(recording: LaunchRecording, skip: Skip | None, budget: Budget) -> int:
+    tasks = recording.scheduled.launch.items.task
+    total = int(recording.lengths @ recording.repeats)
+    if skip is not None:
+        total -= int(recording.lengths[tasks[skip.dropped]].sum())
+    longest = max(1, int(recording.lengths.max()))
+    return -(-longest // max(1, min(budget.strides_an_item, budget.strides * longest // max(1, total))))
+
+
+def _skipped_time(queue: dispatch.Queue, skip: Skip | None, work: Array) -> float:
+    """Little's law: dropped items would have held their seats as long, for their work, as the window's did."""
+    if skip is None:
+        return 0.0
+    own = queue.items
+    measured = work[own[skip.window[own]]].sum()
+    return float(work[own[skip.dropped[own]]].sum() * queue.window_time / measured / len(queue.seats)) if measured else 0
+
+
+def _reads(recording: LaunchRecording, tallies: list[Tally], skip: Skip | None, memory: Memory) -> Tally:
+    """The bytes that reach each level. After the warm-up, a skipped run misses as often as its window did."""
+    reads, (warm_up, window, tail) = memory.tally(), tallies
+    for name, requested in recording.counts.read.items():
+        sample = window[name] if window[name][0] else tail[name] if tail[name][0] else warm_up[name]
+        rest = requested - warm_up[name][0]
+        scale = rest / sample[0] if skip is not None and sample[0] else 0.0
+        reached = [early + scale * late for early, late in zip(warm_up[name], sample, strict=True)]
+        reads[name] = [requested, *(min(requested, size) for size in reached[1:])]
+    return reads
+
+
+def _busy(
+    recording: LaunchRecording, prices: dict[Step, Price], constants: Constants, scale: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    busy: dict[str, float] = defaultdict(float)
+    stages: dict[str, float] = defaultdict(float)
+    for section, times in recording.runs.items():
+        for step in section.steps:
+            cost = prices[step]
+            softmax = sum(op.amount * n * constants.get(op.name, 0) for op, n in step.work.items() if op.name in _SOFTMAX)
+            parts = [*cost.units.items(), ("vector", softmax), ("stall", cost.stall - softmax)]
+            for kind, cycles in [*parts, ("core", cost.burst + cost.stall)]:
+                busy[kind] += cycles * times * scale
+            for stage, cycles in cost.stages.items():
+                stages[stage] += cycles * times * scale
+    return busy, stages
