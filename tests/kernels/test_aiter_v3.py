@@ -1,0 +1,124 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from hwspecs import Refusal, chip_names, load_chip
+from kernels_ref import attention, execute, load_kernel
+from kernels_ref._counts import count
+from kernels_ref._executor.run import compute
+from kernels_ref._language.recorder import Loop
+from kernels_ref._schedule import schedule
+
+KERNEL = load_kernel("aiter-v3")
+MI300X = load_chip("mi300x")
+
+
+def planned(config=None, chip=MI300X, **workload):
+    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+
+
+def a_waves_step(plan, kind):
+    """The amount of one kind of operation that each of eight waves does in a step."""
+    loop = next(part for part in plan.launches[0].tasks[0].skeleton.parts if isinstance(part, Loop))
+    return sum(op.amount for op in loop.ops if op.kind == kind) / 8
+
+
+@pytest.mark.parametrize(
+    ("workload", "config"),
+    [
+        ({"heads_q": 4, "heads_kv": 2, "seq_q": 257, "seq_kv": 70, "layout": "bshd"}, {}),
+        ({"seq_q": 700, "seq_kv": 730, "causal": True}, {"rounding": "rtz"}),
+        ({"seq_q": 600, "seq_kv": 40, "causal": True}, {"rounding": "rtne"}),
+        ({"heads_q": 8, "heads_kv": 1, "seq_q": [70, 0, 3], "seq_kv": [70, 9, 33], "causal": True}, {"tile_q": 16}),
+        ({"seq_q": 130, "head_dim": 192, "head_dim_v": 128, "causal": True}, {}),
+        ({"seq_q": 100, "dtype": "fp8"}, {}),
+        ({"heads_q": 8, "seq_kv": 0, "causal": True}, {}),
+        ({"seq_q": 0, "seq_kv": 5}, {}),
+    ],
+)
+def test_it_matches_the_oracle_and_records_what_it_does(workload, config):
+    plan = planned(config, **workload)
+    arrays = plan.problem.generate(0)
+    output, watched = compute(plan, arrays, watch=True)
+    assert plan.problem.check(arrays, output).passed
+    assert not any(task.skeleton.unrolled_because for scheduled in watched.launches for task in scheduled.tasks)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_it_matches_torch(causal):
+    torch = pytest.importorskip("torch")
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((1, heads, 530, 128)).astype(ml_dtypes.bfloat16) for heads in (2, 1, 1))
+    tensors = (torch.tensor(x.astype("f4")) for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal, enable_gqa=True)
+    output = attention(q, k, v, kernel="aiter-v3", causal=causal)
+    np.testing.assert_allclose(output.astype("f4"), expected.numpy(), atol=8e-3, rtol=8e-3)
+
+
+def test_rounding_changes_the_bits():
+    modes = ("rtne", "rtna", "rtz")
+    assert len({execute(KERNEL, {"seq_q": 512}, config={"rounding": mode}).output.tobytes() for mode in modes}) == 3
+
+
+@pytest.mark.parametrize(("mode", "instructions"), [("rtz", 124), ("rtna", 172), ("rtne", 196)])
+def test_a_step_matches_the_disassembly(mode, instructions):
+    plan = planned({"rounding": mode}, seq_q=256, seq_kv=32)
+    assert a_waves_step(plan, "alu") / 64 == pytest.approx(instructions, abs=2)
+    assert a_waves_step(plan, "exp") / 64 == pytest.approx(17, abs=0.5)
+    assert a_waves_step(plan, "matmul") == 16 * 1024
+    assert count(*plan.launches, chip=MI300X).instructions == {"mfma": 8 * 32}
+
+
+def test_each_query_head_and_tile_reads_all_keys():
+    counts = count(*planned(batch=2, heads_q=4, heads_kv=2, seq_q=600, seq_kv=333).launches, chip=MI300X)
+    row = 8 * 256
+    assert counts.read == {"q": 600 * row, "k": 3 * 333 * row, "v": 3 * 333 * row}
+    assert counts.written == {"out": 600 * row}
+
+
+def test_causal_pairs_halve_the_grid_and_are_equally_long():
+    (launch,) = planned(seq_q=2048, causal=True).launches
+    steps = [
+        sum(sweep.blocks._count for turn in t.task.arguments["turns"] for sweep in turn.sweeps) for t in launch.tasks
+    ]
+    assert steps == [9 * 8] * 4
+    assert planned(seq_q=5 * 256, causal=True).plan.facts["workgroups"] == 3
+
+
+@pytest.mark.parametrize(
+    ("workload", "config", "swizzled"),
+    [
+        ({"heads_q": 16, "seq_q": "16k", "causal": True}, {}, True),
+        ({"heads_q": 16, "seq_q": 16385, "causal": True}, {}, False),
+        ({"heads_q": 12, "seq_q": 2048, "causal": True}, {}, False),
+        ({"heads_q": 16, "seq_q": 2048}, {}, False),
+        ({"heads_q": 16, "seq_q": 2048}, {"swizzle": True}, True),
+    ],
+)
+def test_when_head_h_runs_on_die_h_mod_8(workload, config, swizzled):
+    plan = planned(config, batch=2, **workload)
+    items = plan.launches[0].launch.items
+    assert plan.config["swizzle"] == np.array_equal(items.head % 8, np.arange(len(items)) % 8) == swizzled
+
+
+@pytest.mark.parametrize(
+    ("workload", "message"),
+    [
+        ({"dtype": "fp16"}, "no kernel for dtype fp16 .* it has bf16 at 128/128, bf16 at 192/128, fp8 at 128/128"),
+        ({"head_dim": 64}, "no kernel for dtype bf16 at head_dim 64"),
+        ({"kv_dtype": "fp8"}, "kv_dtype fp8 to equal dtype bf16"),
+        *[({name: 1}, f"does not take {name}") for name in ("window", "softcap", "page_size", "shared_prefix")],
+        *[({name: True}, f"does not take {name}") for name in ("latent", "kv_append")],
+    ],
+)
+def test_refusals(workload, message):
+    with pytest.raises(Refusal, match=message):
+        planned(**workload)
+
+
+@pytest.mark.parametrize("name", chip_names())
+def test_it_fits_every_chip_and_its_resolved_config_repeats(name):
+    workload = {"seq_q": 300, "causal": True}
+    done = execute(KERNEL, workload, hardware=name, check=True)
+    assert done.check.passed
+    assert planned(done.config, load_chip(name), **workload).config == done.config
