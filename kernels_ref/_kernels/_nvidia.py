@@ -12,7 +12,7 @@ from hwspecs._chip import Chip
 from hwspecs._errors import Refusal
 from kernels_ref._bodies.softmax import Style
 from kernels_ref._bodies.tiling import Tiling, style_for
-from kernels_ref._kernel import Config, Count, Stages, Switch, TileSize
+from kernels_ref._kernel import Choices, Config, Count, Stages, Switch, TileSize
 from kernels_ref._language.skeleton import occupancy
 from kernels_ref._language.tensors import Tensor, View
 from kernels_ref._language.work import Items, Launch, Task
@@ -98,6 +98,18 @@ def resolved(tiling: Tiling, splits: int, pack_gqa: bool) -> dict[str, Any]:
     """The values of the keys of `GpuConfig`."""
     sizes = {"tile_q": tiling.tile_q, "tile_kv": tiling.tile_kv, "stages": tiling.style.stages}
     return sizes | {"splits": splits, "pack_gqa": pack_gqa}
+
+
+def tile_choices(problem: Attention, chip: Chip, heights: Sequence[int], widths: Sequence[int]) -> Choices:
+    """What the tuner tries: tiles that the query rows can fill, and splits where whole tiles leave SMs idle."""
+    w = problem.workload
+    rows = max(w.queries) * w.group
+    few_tiles = problem.tokens * w.heads_q < 8 * heights[-1] * chip.cores
+    return {
+        "tile_q": [n for n in heights if n == heights[0] or n < 2 * rows],
+        "tile_kv": widths,
+        "splits": [1, 2, 4, 8, 16, 32, 64, 128] if few_tiles else [1],
+    }
 
 
 def merge_launch(tiling: Tiling, parts: Mapping[tuple[int, int], int], chip: Chip, *, chained: bool = False) -> Launch:

@@ -68,7 +68,7 @@ def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name
     tiles = max((tiling.tiles(lengths) for lengths in tiling.problem.sequences), default=1)
     parts = max(1, chip.cores // tiling.heads // tiles)
     pieces = fill_parts(pages, parts)
-    if splits and splits != _most(Counter(piece.request for piece in pieces)):
+    if splits and min(splits, max(pages, default=1)) != _most(Counter(piece.request for piece in pieces)):
         pieces = _even_pieces(pages, parts, splits)
     check_item_count(len(pieces) * tiling.heads * tiles)
     counts = Counter(piece.request for piece in pieces)

@@ -1,0 +1,152 @@
+import pytest
+from nvidia_checks import (
+    OTHER_CHIPS,
+    assert_matches_torch,
+    assert_sound,
+    counted,
+    main_launch,
+    names,
+    order,
+    planned,
+    tiles,
+)
+
+from kernels_ref import Refusal
+
+GQA = {"heads_q": 6, "heads_kv": 2}
+MLA = {"heads_kv": 1, "head_dim": 576, "head_dim_v": 512, "latent": True}
+SGLANG = {"varlen": True, "stack": "sglang"}
+
+
+@pytest.mark.parametrize(
+    ("workload", "config"),
+    [
+        ({**GQA, "batch": 2, "seq_q": 250, "seq_kv": 333, "causal": True, "head_dim": 40}, {}),
+        ({**GQA, "seq_kv": "900|0|3", "page_size": 1, "kv_append": True}, SGLANG),
+        ({**GQA, "seq_q": "70|2", "seq_kv": "90|600", "head_dim": 160, "head_dim_v": 104, "kv_append": True}, SGLANG),
+        ({**GQA, "seq_q": "70|0|9", "seq_kv": "40|5|300", "causal": True, "layout": "bshd"}, {"splits": 9}),
+        ({**GQA, "seq_q": 70, "seq_kv": 900, "causal": True, "window": 600, "softcap": 5}, {"pack_gqa": False}),
+        ({**GQA, "seq_q": 100, "seq_kv": 300, "page_size": 128, "shared_prefix": 128}, {"stages": 1}),
+        ({**GQA, "seq_q": 30, "seq_kv": 500, "dtype": "fp8"}, {}),
+        ({**GQA, "seq_kv": 800, "kv_dtype": "fp8"}, {"tile_q": 16, "tile_kv": 48}),
+        ({**MLA, "heads_q": 70, "seq_kv": "400|7", "page_size": 1, "kv_append": True}, SGLANG),
+        ({"batch": 140, "seq_kv": 3, "head_dim": 8}, SGLANG),
+        ({**GQA, "batch": 2, "seq_kv": 0}, SGLANG),
+        ({"seq_q": 0, "seq_kv": 900}, {}),
+    ],
+)
+def test_matches_the_oracle(workload, config):
+    assert_sound("fa3", workload, config)
+
+
+def test_matches_torch():
+    assert_matches_torch("fa3", {**GQA, "seq_q": 70, "seq_kv": 700, "causal": True})
+
+
+@pytest.mark.parametrize("chip", OTHER_CHIPS)
+def test_runs_on_other_chips(chip):
+    assert_sound("fa3", {"seq_q": 40, "seq_kv": 200, "head_dim": 256}, chip=chip)
+    assert_sound("fa3", {**MLA, "heads_q": 8, "seq_kv": 100}, chip=chip)
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "plain", "causal", "gathered", "fp8"),
+    [
+        (64, 192, 192, 128, 128, 160),
+        (96, 192, 144, 144, 128, 128),
+        (128, 128, 176, 128, 128, 224),
+        (192, 128, 112, 112, 96, 160),
+        (256, 128, 80, 80, 80, 128),
+    ],
+)
+def test_tiles(width, rows, plain, causal, gathered, fp8):
+    for keys, change in (
+        (plain, {}),
+        (causal, {"causal": True}),
+        (gathered, {"page_size": 1}),
+        (fp8, {"dtype": "fp8"}),
+    ):
+        s = planned("fa3", {"heads_q": 32, "seq_q": 1024, "head_dim": width, **change})
+        assert (tiles(s), main_launch(s).resident) == ((rows, keys), 1)
+
+
+def test_the_forks_have_a_short_decode_tile():
+    decode = {"heads_q": 64, "heads_kv": 1, "seq_kv": 99, "page_size": 1}
+    assert tiles(planned("fa3", decode)) == (128, 128)
+    assert tiles(planned("fa3", decode, SGLANG)) == (64, 128)
+    assert tiles(planned("fa3", {**decode, "seq_q": 2}, SGLANG)) == (128, 128)
+    assert tiles(planned("fa3", {**decode, "head_dim": 256}, SGLANG)) == (128, 80)
+
+
+@pytest.mark.parametrize(("page", "tokens", "tma"), [(256, 512, True), (64, 512, False), (256, 128, False)])
+def test_tma_needs_whole_blocks_in_a_page_and_several_tiles(page, tokens, tma):
+    s = planned("fa3", {"seq_q": tokens, "causal": True, "page_size": page})
+    assert (s.plan.facts["tma"], "gather" not in counted(s).marks) == (tma, tma)
+
+
+@pytest.mark.parametrize(("tokens", "varlen", "packed"), [(256, False, False), (160, False, True), (256, True, True)])
+def test_heads_are_packed_where_it_fills_tiles(tokens, varlen, packed):
+    s = planned("fa3", {"heads_q": 8, "heads_kv": 2, "seq_q": tokens}, {"varlen": varlen})
+    assert s.config["pack_gqa"] == packed
+    readers = 2 * -(-4 * tokens // 128) if packed else 8 * -(-tokens // 128)
+    assert counted(s).read["k"] == readers * tokens * 128 * 2
+
+
+def test_four_blocks_are_never_split():
+    assert names(planned("fa3", {"seq_kv": 512, "page_size": 1})) == ["prepare", "attention"]
+    assert names(planned("fa3", {"seq_kv": 513, "page_size": 1})) == ["prepare", "attention", "merge"]
+
+
+def test_the_pre_kernel_splits_each_sequence_by_a_quota():
+    # 8 heads x (128 + 16 + 1) blocks x 1.1 / 132 SMs is a quota of 10. The ceiling is 15: 8 x 14 is under 85% of 132.
+    s = planned("fa3", {"heads_q": 8, "seq_kv": "16k|2k|100", "page_size": 1})
+    assert (s.plan.facts["split_ceiling"], s.config["splits"]) == (15, 13)
+    assert [sum(item[:2] == (sequence, 0) for item in order(s)) for sequence in range(3)] == [13, 2, 1]
+
+
+def test_the_merge_is_launched_even_if_nothing_was_split():
+    s = planned("fa3", {"batch": 256, "heads_q": 8, "seq_kv": 4096}, SGLANG)
+    assert (s.config["splits"], names(s)[-1], counted(s).marks["partial"]) == (1, "merge", 0)
+
+
+@pytest.mark.parametrize(("batch", "heads_kv", "passes"), [(512, 1, 5), (512, 4, 2), (512, 8, 1), (16, 1, 1)])
+def test_the_scheduler_walks_further_with_fewer_heads(batch, heads_kv, passes):
+    s = planned("fa3", {"batch": batch, "heads_q": 8, "heads_kv": heads_kv, "seq_kv": 64}, SGLANG)
+    assert s.plan.facts["scheduler_passes"] == passes
+    assert ("walk" in counted(s).marks) == (passes > 1)
+
+
+def test_causal_tiles_run_longest_first_within_a_section_of_heads():
+    # One head's K and V take 16 MiB, so two heads make a section.
+    s = planned("fa3", {"heads_q": 4, "seq_q": 256, "seq_kv": "32k", "causal": True}, {"splits": 1})
+    assert order(s) == [(0, first + h, row) for first in (0, 2) for row in (128, 0) for h in (0, 1)]
+
+
+def test_sglang_appends_unequal_widths_in_four_launches():
+    workload = {"seq_kv": 64, "kv_append": True, "head_dim": 192}
+    assert names(planned("fa3", workload, SGLANG))[:-2] == ["append"]
+    unequal = planned("fa3", {**workload, "head_dim_v": 128}, SGLANG)
+    assert names(unequal)[:-2] == ["stage k", "append k", "stage v", "append v"]
+
+
+def test_mla_reads_the_latent_cache_once_a_row_tile():
+    s = planned("fa3", {**MLA, "batch": 4, "heads_q": 128, "seq_kv": 1000, "page_size": 1})
+    assert (tiles(s), s.plan.generation, main_launch(s).launch.overlap) == ((64, 64), "fa3-mla", False)
+    assert counted(s).read["k"] == 2 * 4 * 1000 * 576 * 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "text"),
+    [
+        ({"latent": True}, "head_dim is 128 and head_dim_v 128, but with a latent cache fa3 takes 576 and 512"),
+        ({"head_dim": 264}, "head_dim is 264, but with bf16 fa3 takes multiples of 8 up to 256"),
+        ({"head_dim": 72, "dtype": "fp8"}, "head_dim is 72, but with fp8 fa3 takes multiples of 16"),
+        ({"head_dim_v": 64}, "head_dim_v is 64 and head_dim 128, but fa3 needs them equal"),
+        ({"dtype": "fp32"}, "dtype is fp32, but fa3 takes fp16 or bf16 or fp8"),
+        ({"kv_dtype": "bfp8"}, "kv_dtype is bfp8, but with dtype bf16 fa3 takes a cache of bf16 or fp8"),
+        ({"seq_kv": "3|5"}, "seq_kv runs from 3 to 5, but without varlen .* Set varlen=true"),
+    ],
+)
+def test_refusals(workload, text):
+    with pytest.raises(Refusal, match=text):
+        planned("fa3", workload, {"varlen": False})
