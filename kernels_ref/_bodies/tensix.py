@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from kernels_ref._bodies.softmax import Softmax, Style, Sweep, deliver
 from kernels_ref._language.core import Core
 from kernels_ref._language.tensors import Peer, View
@@ -33,7 +35,7 @@ class Feed(NamedTuple):
     v: View | None
     route: Route = Route()
     mask: View | None = None
-    """An additive mask in memory. Without one, masks are built on the core."""
+    """A mask in memory, 1 where a query sees a key. Without one, masks are built on the core."""
 
 
 class Head(NamedTuple):
@@ -80,14 +82,14 @@ def _scan(core: Core, queries: Tile, feed: Feed, sweeps: tuple[Sweep, ...], styl
     for blocks, mask in sweeps:
         for block in core.loop(blocks, stages=style.stages):
             keys = _relay(core, feed.k[block], feed.route, style, is_k=True)
-            bias = core.load(feed.mask[:, block], max_open=style.max_open) if mask and feed.mask else None
+            seen = core.load(feed.mask[:, block], max_open=style.max_open) if mask and feed.mask else None
             core.mark("step")
             core.mark("rows", queries.rows * TILE)  # the statistics: one tile for each row of tiles
             scores = core.matmul(queries, keys.T, mode=style.mode)
             if style.softcap:
                 scores = core.tanh(scores * (style.scale / style.softcap))
-            if bias is not None:
-                scores = scores + bias
+            if seen is not None:
+                scores = core.apply(lambda scores, seen: np.where(seen, scores, -np.inf), scores, seen)
             elif mask:
                 scores = core.mask(scores, mask, block)
             if style.fp32_acc:
