@@ -50,6 +50,10 @@ def load_kernel(kernel: KernelLike) -> Kernel:
     return found
 
 
+def is_built_in(kernel: Kernel) -> bool:
+    return kernel.name in _BUILT_IN and load_kernel(kernel.name) is kernel
+
+
 def _from_file(path: Path, name: str) -> Kernel:
     members = vars(_module(path))
     kernels = {key: value for key, value in members.items() if isinstance(value, Kernel)}

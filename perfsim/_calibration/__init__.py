@@ -1,0 +1,1 @@
+"""Fitted constants: what they mean, where they are kept, and fitting and testing them against timings."""

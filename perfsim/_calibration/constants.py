@@ -1,0 +1,111 @@
+"""Every constant that may be fitted, with its meaning, unit and bounds."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from hwspecs._chip import Chip
+from hwspecs._units import CYCLES, DROOP, DURATION, RATE, WIDTH, Dimension
+
+MOST_A_CHIP = 10
+MOST_A_GENERATION = 8
+
+
+class Constant(NamedTuple):
+    """`typical` is the size of a change that matters: the scale of the fit's steps and of its pull to the start."""
+
+    meaning: str
+    unit: Dimension | str
+    low: float
+    high: float
+    typical: float
+    start: float = 0.0
+
+    def written(self, value: float) -> float | str:
+        value = float(f"{value:.4g}")
+        return self.unit.format(value) if isinstance(self.unit, Dimension) else value
+
+    def shown(self, value: float) -> str:
+        return f"{self.written(value)} {self.unit if isinstance(self.unit, str) else ''}".strip()
+
+
+# By dotted path in a chip, where * is the last entry of its table. The order is that of importance.
+_CHIP = {
+    "overheads.launch": Constant("A call's first launch", DURATION, 0, 60e-6, 2e-6),
+    "dram.efficiency": Constant("The share of peak bandwidth that streaming reaches", "", 0.5, 0.98, 0.05),
+    "overheads.next_launch": Constant("Each later launch", DURATION, 0, 10e-6, 1e-6),
+    "clock_droop": Constant("How the clock period grows with matrix load", DROOP, 0, 1.5, 0.2),
+    "noc.contended_efficiency": Constant("What back-pressure leaves of a shared link", "", 0.5, 1, 0.05),
+    "port.miss_bandwidth": Constant("What one core can stream from DRAM", WIDTH, 2, 128, 15),
+    "port.handover": Constant("The rate between units that share no memory", WIDTH, 10, 128, 20),
+    "port.request": Constant("The cost of asking for one page", CYCLES, 0, 100, 10),
+    "dram.latency_rise": Constant("Extra latency at full load, in idle latencies", "", 0, 12, 1.5),
+    "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2),
+    "caches.*.usable": Constant("The share of the cache within which reuse always hits", "", 0.1, 1, 0.15),
+    "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600),
+    "dram.dirty": Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
+    "overheads.host": Constant("What a call from the host adds", DURATION, 0, 50e-6, 3e-6),
+    "overheads.graph": Constant("What replaying a graph adds", DURATION, 0, 10e-6, 1e-6),
+}
+_EACH = "cycles for each 1,024"
+_KERNEL = {
+    "exposed": Constant("The share of the less busy units' time that overlap does not hide", "", 0, 1, 0.3, 0.5),
+    "power": Constant("The power that a FLOP draws, against the chip's usual", "", 0.3, 3, 0.3, 1),
+    "item": Constant("Setting up and retiring a work item", "cycles", 0, 100_000, 3_000),
+    "step": Constant("Barriers and bookkeeping in a step", "cycles", 0, 30_000, 500),
+    "merge": Constant("Taking in one partial result", "cycles", 0, 30_000, 3_000),
+    "finish": Constant("Normalising and packing an output tile", "cycles", 0, 30_000, 2_000),
+    "scores": Constant("Softmax work beyond the counted operations", f"{_EACH} scores", 0, 2_000, 100),
+    "rescale": Constant("Rescaling the accumulator, likewise", f"{_EACH} elements", 0, 2_000, 100),
+    "merged": Constant("Merging, likewise", f"{_EACH} elements", 0, 2_000, 200),
+    "tile": Constant("Staging Q in and the output out", f"{_EACH} elements", 0, 500, 30),
+    "gather": Constant("Address arithmetic for a paged cache", f"{_EACH} elements", 0, 500, 15),
+    "parts": Constant("Fetching one more partial result in a merge launch", "cycles", 0, 3_000, 200),
+}
+_OTHER_MARK = Constant("A stall that the kernel marks", "cycles a mark", 0, 100_000, 500)
+
+
+def kernel_constant(name: str) -> Constant:
+    return _KERNEL.get(name, _OTHER_MARK)
+
+
+def chip_constants(chip: Chip) -> dict[str, Constant]:
+    """The figures of a chip that may be fitted, by dotted path."""
+    last_cache = next(reversed(chip.caches), "")
+    found = {path.replace("*", last_cache): constant for path, constant in _CHIP.items()}
+    unused = {
+        "dram.lockstep": chip.noc is None,
+        "port.request": chip.dram.page is None,
+        "port.handover": chip.port.handover is None,
+        "dram.dirty": not chip.caches,
+    }
+    return {path: c for path, c in found.items() if not unused.get(path) and _lookup(chip, path) is not _ABSENT}
+
+
+_ABSENT = object()
+
+
+def figure(chip: Chip, path: str) -> float:
+    """A fittable figure's value; for one that is unset, the value that acts the same."""
+    unset = {"overheads.next_launch": chip.overheads.launch, "port.miss_bandwidth": chip.port.bandwidth}
+    value = _lookup(chip, path)
+    return float(unset.get(path, 0.0) if value is None else value)
+
+
+def with_figures(chip: Chip, values: Mapping[str, float]) -> Chip:
+    """A chip with some figures replaced, in base units."""
+    for path, value in values.items():
+        chip = _replaced(chip, path.split("."), value)
+    return chip
+
+
+def _lookup(node: Any, path: str) -> Any:
+    for part in path.split("."):
+        node = node.get(part, _ABSENT) if isinstance(node, dict) else getattr(node, part, _ABSENT)
+    return node
+
+
+def _replaced(node: Any, path: list[str], value: float) -> Any:
+    inner = _replaced(_lookup(node, path[0]), path[1:], value) if path[1:] else value
+    return node.model_copy(update={path[0]: inner}) if isinstance(node, BaseModel) else node | {path[0]: inner}

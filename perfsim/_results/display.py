@@ -1,0 +1,168 @@
+"""Showing a result as text or as HTML. Both come from the same tables, and names stay plain text in each."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hwspecs._units import format_bytes
+from perfsim._results.result import Result
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+class Table(NamedTuple):
+    """Rows of text. Without `columns`, it is a list of names and values."""
+
+    rows: Sequence[Sequence[str]]
+    columns: Sequence[str] = ()
+    left: int = 1
+    """How many columns are aligned left; the rest are numbers."""
+
+    def rich(self) -> "RenderableType":
+        from rich import box, table
+        from rich.text import Text
+
+        style = box.SIMPLE_HEAD if self.columns else None
+        shown = table.Table(box=style, show_header=bool(self.columns), show_edge=False, pad_edge=False)
+        for number, name in enumerate(self.columns or ("", "")):
+            left = number < self.left or not self.columns
+            dim = "dim" if not self.columns and not number else ""
+            shown.add_column(Text(name), justify="left" if left else "right", overflow="fold", style=dim)
+        for row in self.rows:
+            shown.add_row(*(Text(printable(cell)) for cell in row))
+        return shown
+
+    def html(self) -> str:
+        def line(cells: Iterable[str], tag: str) -> str:
+            sides = ("left" if n < self.left or not self.columns else "right" for n in range(1000))
+            parts = (f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for c, s in zip(cells, sides, strict=False))
+            return f"<tr>{''.join(parts)}</tr>"
+
+        head = f"<thead>{line(self.columns, 'th')}</thead>" if self.columns else ""
+        return f"<table>{head}<tbody>{''.join(line(row, 'td') for row in self.rows)}</tbody></table>"
+
+    def text(self) -> str:
+        return render(self.rich())
+
+
+def printable(text: str) -> str:
+    """Text with no control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+
+
+def render(*parts: "RenderableType") -> str:
+    from rich.console import Console
+
+    console = Console(file=(buffer := io.StringIO()), width=110, force_jupyter=False, color_system=None)
+    for part in parts:
+        console.print(part)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def format_time(microseconds: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= 10 * scale:
+            return f"{microseconds / scale:,.4g} {unit}"
+    return f"{microseconds:,.4g} us"
+
+
+def format_value(value: Any) -> str:
+    """A value as it would be typed, with a long list cut short."""
+    if isinstance(value, list | tuple):
+        return "|".join(map(format_value, value[:6])) + (f"|... ({len(value)} in all)" if len(value) > 6 else "")
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+
+
+def format_settings(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={format_value(value)}" for key, value in settings.items() if value is not None)
+
+
+def describe_workload(workload: Mapping[str, Any]) -> str:
+    """The fields that differ from what the others imply."""
+    implied = {"head_dim_v": workload["head_dim"], "kv_dtype": workload["dtype"], "layout": "bhsd"}
+    implied["scale"] = workload["head_dim"] ** -0.5
+    return format_settings({k: v for k, v in workload.items() if v != implied.get(k) and (v or k.startswith("seq"))})
+
+
+def describe_check(check: Mapping[str, Any]) -> str:
+    verdict = "passed: the output matches the oracle" if check["passed"] else "FAILED: the output differs from the oracle"
+    numbers = {key: "not finite" if value is None else value for key, value in check.items() if key != "passed"}
+    return f"{verdict} ({format_settings(numbers)})"
+
+
+def title(result: Result) -> str:
+    return f"{result.kernel} on {result.hardware}: {format_time(result.time_us)}, bound by {result.bound}"
+
+
+def tables(result: Result) -> list[Table]:
+    found = [Table(_summary(result))]
+    if result.traffic:
+        levels = list(dict.fromkeys(row.level for row in result.traffic))
+        sizes = {
+            (f"{row.tensor} {way}", row.level): size
+            for row in result.traffic
+            for way, size in (("read", row.read_bytes), ("written", row.write_bytes))
+        }
+        names = dict.fromkeys(name for (name, _), size in sizes.items() if size)
+        rows = [[name, *(f"{sizes.get((name, level), 0):,}" for level in levels)] for name in names]
+        if "k read" in names and "v read" in names:
+            rows.append(["k + v read", *(f"{result.read_bytes(level, 'k', 'v'):,}" for level in levels)])
+        rows.append(["all", *(f"{result.read_bytes(level) + result.write_bytes(level):,}" for level in levels)])
+        found.append(Table(rows, ["bytes", *levels]))
+    if len(result.stages) > 1:
+        rows = [
+            ["  " * (stage.kind == "stage") + stage.name, format_time(stage.time_us), f"{stage.time_us / result.time_us:.0%}"]
+            for stage in result.stages
+        ]
+        found.append(Table(rows, ["launch and stage", "time", "share"]))
+    return found
+
+
+def _summary(r: Result) -> list[tuple[str, str]]:
+    error = "" if r.typical_error_pct is None else f"; typical error {r.typical_error_pct:.1f}%"
+    rows = [("model", _model(r.model))] if r.model else []
+    rows += [
+        ("workload", describe_workload(r.workload)),
+        ("config", format_settings(r.config)),
+        ("plan", format_settings(r.plan)),
+        ("rate", f"{r.tokens_per_s:,.0f} tokens/s, {r.tflops:,.4g} TFLOP/s; the roofline floor is {format_time(r.floor_us)}"),
+        ("work", f"{r.work_items:,} items on {r.cores_active} active cores, {format_bytes(r.scratch_bytes)} of scratchpad each"),
+        ("reduction", f"{r.reduction_rounds} rounds, {r.reduction_messages:,} partial results"),
+        ("instructions", ", ".join(f"{count:,} {name}" for name, count in r.instructions.items())),
+        ("busy", ", ".join(f"{name} {share:.0%}" for name, share in r.utilization.items())),
+        ("basis", f"{r.basis} ({r.basis_detail}){error}; {r.cache} cache, {r.timing} timing, {r.mode} mode"),
+        ("check", describe_check(r.check) if r.check else ""),
+        *(("note", note) for note in r.notes),
+    ]
+    return [(name, text) for name, text in rows if text]
+
+
+def _model(model: Mapping[str, Any]) -> str:
+    share = f", one of {model['tp']} devices" if model["tp"] > 1 else ""
+    total = "" if model["total_us"] is None else f" take {format_time(model['total_us'])} and"
+    return (
+        f"{model['name']}, layer {model['layer']} ({model['layer_kind']}){share}. All {model['attention_layers']} "
+        f"attention layers{total} keep {format_bytes(model['kv_cache_bytes'])} of KV cache"
+    )
+
+
+def as_rich(result: Result) -> list["RenderableType"]:
+    from rich.text import Text
+
+    parts: list[RenderableType] = [Text(printable(title(result)), style="bold"), Text(printable(result.why))]
+    for table in tables(result):
+        parts += ["", table.rich()]
+    return parts
+
+
+def as_text(result: Result) -> str:
+    return render(*as_rich(result))
+
+
+def as_html(result: Result) -> str:
+    body = "".join(table.html() for table in tables(result))
+    return f"<div><h3>{escape(title(result))}</h3><p>{escape(result.why)}</p>{body}</div>"

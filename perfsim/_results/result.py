@@ -1,0 +1,195 @@
+"""The result of a simulation. It saves as JSON and loads again."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field
+
+from hwspecs._errors import InputError, shown, unknown
+from hwspecs._files import FilePath, check_version, read_document, write_text
+from hwspecs._model import Model
+
+MAX_RESULT_BYTES = 2**28
+
+Bound = Literal["dram", "cache", "noc", "matrix", "vector", "latency", "launch", "occupancy"]
+
+
+class Traffic(Model):
+    """The bytes of one tensor that reach one level: `requested`, a cache's name, `dram` or `noc`."""
+
+    level: str
+    tensor: str
+    read_bytes: int
+    write_bytes: int
+
+
+class Stage(Model):
+    """A launch, with its overhead, or a named stage within one. Stages are for the mean active core."""
+
+    kind: Literal["launch", "stage"]
+    name: str
+    launch: str
+    time_us: float
+
+
+class Ceilings(Model):
+    """The chip's data-sheet limits for this call's number type, and each level's bandwidth in TB/s."""
+
+    tflops: float
+    bandwidth: dict[str, float]
+
+
+class Replay(Model):
+    """What it takes, beside the inputs, to play the call again."""
+
+    chip: dict[str, Any] | None = None
+    """The whole chip, unless it is a built-in one unchanged."""
+    built_in_kernel: bool = True
+    config: dict[str, Any] = {}
+    """Just the keys that were set."""
+    figures: dict[str, float] = {}
+    constants: dict[str, dict[str, float]] = {}
+
+
+class Trace(Model):
+    """Spans are (core, slot, kind, start_us, end_us, label); messages are (source, target, start_us, end_us)."""
+
+    spans: list[tuple[int, int, str, float, float, str]]
+    messages: list[tuple[int, int, float, float]]
+    note: str = ""
+
+
+class NocLoad(Model):
+    """Links are (network, x, y, next x, next y, the share of the time that it is busy)."""
+
+    size: tuple[int, int]
+    cores: list[tuple[int, int]]
+    idle_cores: list[tuple[int, int]]
+    banks: list[tuple[int, int]]
+    links: list[tuple[str, int, int, int, int, float]]
+
+
+class Result(Model):
+    """What one call costs. docs/results.md describes each field."""
+
+    version: Literal[1] = Field(1, alias="schema")
+    kernel: str
+    hardware: str
+    workload: dict[str, Any]
+    config: dict[str, Any]
+    cache: Literal["cold", "warm"]
+    timing: Literal["kernel", "graph", "host"]
+    mode: Literal["folded", "exact"]
+    time_us: float
+    tokens_per_s: float
+    tflops: float
+    flops: int
+    flops_issued: int
+    floor_us: float
+    bound: Bound
+    why: str
+    traffic: list[Traffic]
+    compulsory_bytes: dict[str, int]
+    reduction_rounds: int
+    reduction_messages: int
+    cores_active: int
+    work_items: int
+    scratch_bytes: int
+    instructions: dict[str, int]
+    utilization: dict[str, float]
+    clock_mhz: float
+    stages: list[Stage]
+    plan: dict[str, Any]
+    basis: Literal["calibrated", "transferred", "datasheet"]
+    basis_detail: str
+    typical_error_pct: float | None
+    check: dict[str, Any] | None = None
+    model: dict[str, Any] | None = None
+    tuning: dict[str, Any] | None = None
+    notes: list[str] = []
+    ceilings: Ceilings
+    noc: NocLoad | None = None
+    timeline: Trace | None = None
+    replay: Replay
+
+    def read_bytes(self, level: str = "dram", *tensors: str) -> int:
+        """The bytes read at a level, of some tensors or of all."""
+        return sum(row.read_bytes for row in self._rows(level, tensors))
+
+    def write_bytes(self, level: str = "dram", *tensors: str) -> int:
+        """The bytes written at a level, of some tensors or of all."""
+        return sum(row.write_bytes for row in self._rows(level, tensors))
+
+    def numbers(self) -> dict[str, float]:
+        """Every number under a flat name, as formulas and sweeps see them: `time_us`, `dram_read_k`, ..."""
+        found = {name: value for name, value in self if type(value) in (int, float) and name != "version"}
+        found["compulsory_bytes"] = sum(self.compulsory_bytes.values())
+        for level in self._levels():
+            for way, key in (("read", "read_bytes"), ("write", "write_bytes")):
+                sizes = {row.tensor: getattr(row, key) for row in self.traffic if row.level == level}
+                found[f"{level}_{way}"] = sum(sizes.values())
+                found |= {f"{level}_{way}_{tensor}": size for tensor, size in sizes.items()}
+            found[f"{level}_bytes"] = found[f"{level}_read"] + found[f"{level}_write"]
+        tables = {"": self.plan, "instructions_": self.instructions, "check_": self.check, "model_": self.model}
+        for prefix, table in tables.items():
+            numeric = {prefix + key: value for key, value in (table or {}).items() if isinstance(value, int | float)}
+            found |= {key: value for key, value in numeric.items() if key not in found}
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """As the JSON of `perfsim run --json`."""
+        return self.model_dump(mode="json", by_alias=True)
+
+    def save(self, path: FilePath) -> None:
+        write_text(path, to_json(self.to_dict()) + "\n")
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Result":
+        results = load_results(path)
+        if len(results) != 1:
+            raise InputError(f"{path} holds {len(results)} results, not one. Use perfsim.load_results.")
+        return results[0]
+
+    def __str__(self) -> str:
+        from perfsim._results.display import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Result: {self.kernel} on {self.hardware}, {self.time_us:.4g} us, bound by {self.bound}>"
+
+    def _repr_html_(self) -> str:
+        from perfsim._results.display import as_html
+
+        return as_html(self)
+
+    def _levels(self) -> list[str]:
+        return ["requested", *self.ceilings.bandwidth, *(["noc"] if self.noc else [])]
+
+    def _rows(self, level: str, tensors: tuple[str, ...]) -> list[Traffic]:
+        if level not in self._levels():
+            raise unknown(f"level of {self.hardware}", level, self._levels())
+        return [row for row in self.traffic if row.level == level and (not tensors or row.tensor in tensors)]
+
+
+def load_results(path: FilePath) -> list[Result]:
+    """The results in a JSON file: one, as `run` gives, or a list, as `tune` does."""
+    content = read_document(path, ".json", MAX_RESULT_BYTES)
+    results = []
+    for entry in content if isinstance(content, list) else [content]:
+        if not isinstance(entry, dict) or "time_us" not in entry:
+            raise InputError(f"{path} holds {shown(entry)}, not a result. Save one with `perfsim run --out`.")
+        check_version(entry, 1, path)
+        results.append(Result.parse(entry, str(path)))
+    return results
+
+
+def to_json(value: Any, indent: str = "") -> str:
+    """Indented JSON, with each short list of plain values on one line."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{json.dumps(str(key))}: {to_json(part, inner)}" for key, part in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and any(isinstance(part, dict | list) for part in value):
+        return "[\n" + ",\n".join(inner + to_json(part, inner) for part in value) + f"\n{indent}]"
+    return json.dumps(value, allow_nan=False)

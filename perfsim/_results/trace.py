@@ -1,0 +1,93 @@
+"""Timelines: playing a call step by step while noting what each core does, and writing that for Perfetto."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from hwspecs._errors import InputError
+from hwspecs._files import FilePath, write_text
+from perfsim._calibration.basis import Fitted
+from perfsim._engine.call import CacheState, Timing, play
+from perfsim._engine.launch import EXACT
+from perfsim._engine.recording import Recording
+from perfsim._engine.timeline import Full, Timeline
+from perfsim._results.result import Trace
+
+MOST_SPANS = 100_000
+_MOST_STEPS = 200_000
+_SPANS_A_STEP = 7
+_LEAST_CORES = 8
+
+
+def trace(
+    recording: Recording,
+    fit: Fitted,
+    cache: CacheState,
+    timing: Timing,
+    cores: Collection[int] | None = None,
+    most_spans: int = MOST_SPANS,
+) -> Trace:
+    """A timeline of `cores`; by default, of as many as stay useful."""
+    chip = fit.chip
+    for core in cores or ():
+        if not 0 <= core < chip.cores:
+            raise InputError(f"{chip.name} has cores 0 to {chip.cores - 1}, and no core {core} to trace.")
+    if cores is None:
+        spans = _SPANS_A_STEP * max(1, min(recording.steps, _MOST_STEPS))
+        cores = range(min(chip.cores, max(_LEAST_CORES, chip.cores * most_spans // spans)))
+    timeline = Timeline(set(cores), most_spans=most_spans, patience=_SPANS_A_STEP * _MOST_STEPS)
+    with suppress(Full):
+        play(recording, chip, fit.constants, EXACT, cache, timing, timeline)
+    notes = []
+    if len(timeline.cores) < chip.cores:
+        notes.append(f"is cut to {len(timeline.cores)} of {chip.cores} cores (choose them with --trace-cores)")
+    if timeline.patience < 0 or len(timeline.spans) >= most_spans:
+        notes.append(f"stops after the first {max((span.end_us for span in timeline.spans), default=0):,.1f} us")
+    return Trace(
+        spans=[(*span[:3], round(span.start_us, 5), round(span.end_us, 5), span.label) for span in timeline.spans],
+        messages=[(*hop[:2], round(hop.start_us, 5), round(hop.end_us, 5)) for hop in timeline.hops],
+        note=f"The timeline {' and '.join(notes)}." if notes else "",
+    )
+
+
+def write_trace(timeline: Trace, name: str, path: FilePath) -> None:
+    """Write Chrome trace JSON: a process for each core, with a thread for each slot and for each load in flight."""
+    events: list[dict[str, Any]] = []
+    threads: dict[tuple[int, str], int] = {}
+    lanes: dict[tuple[int, str], list[int]] = {}
+
+    def add(core: int, track: str, label: str, kind: str, start_us: float, end_us: float, nests: bool) -> dict[str, Any]:
+        # Whole nanoseconds, which is what Perfetto keeps: otherwise rounding makes neighbours overlap.
+        start, end = round(start_us * 1e3), round(end_us * 1e3)
+        if not nests:
+            ends = lanes.setdefault((core, track), [])
+            lane = next((n for n, free in enumerate(ends) if free <= start), len(ends))
+            ends[lane : lane + 1] = [end]
+            track = f"{track} {lane}"
+        where = {"pid": core + 1, "tid": threads.setdefault((core, track), len(threads) + 1), "ts": start / 1e3}
+        if end > start:
+            events.append({"name": label, "cat": kind, "ph": "X", **where, "dur": (end - start) / 1e3})
+        return where
+
+    for core, slot, kind, start, end, label in sorted(timeline.spans, key=lambda span: (span[3], -span[4])):
+        if kind == "load":
+            add(core, "loads", f"load {label}", kind, start, end, nests=False)
+        elif kind == "item":
+            add(core, f"slot {slot}: items", label, kind, start, end, nests=True)
+        else:
+            add(core, f"slot {slot}: units", f"{kind}: {label}" if label else kind, kind, start, end, nests=True)
+    for number, (source, target, start, end) in enumerate(sorted(timeline.messages, key=lambda hop: hop[2])):
+        out = add(source, "sends", f"to core {target}", "message", start, end, nests=False)
+        back = add(target, "receives", f"from core {source}", "message", end, end + 0.002, nests=False)
+        flow = {"name": "message", "cat": "message", "id": number + 1}
+        events += [flow | out | {"ph": "s"}, flow | back | {"ph": "f", "bp": "e"}]
+    names = [
+        {"name": "thread_name", "ph": "M", "pid": core + 1, "tid": thread, "args": {"name": track}}
+        for (core, track), thread in threads.items()
+    ] + [
+        {"name": "process_name", "ph": "M", "pid": core + 1, "args": {"name": f"core {core}"}}
+        for core in sorted({core for core, _ in threads})
+    ]
+    about = {"schema": 1, "call": name, "note": timeline.note}
+    write_text(path, json.dumps({"traceEvents": names + events, "displayTimeUnit": "ns", "otherData": about}) + "\n")

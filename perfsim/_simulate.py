@@ -1,0 +1,236 @@
+"""One call, end to end: plan, record, play, and explain."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from hwspecs._catalog import ChipLike, chip_data, chip_names, load_chip
+from hwspecs._chip import Chip
+from hwspecs._errors import InputError, Refusal
+from hwspecs._files import FilePath, check_writable
+from hwspecs._units import format_bytes
+from kernels_ref._executor.arrays import generate, pose
+from kernels_ref._executor.execute import Inputs, check_work, count_ops
+from kernels_ref._executor.run import compute
+from kernels_ref._formats import FORMATS
+from kernels_ref._kernel import ConfigLike, Kernel
+from kernels_ref._language.skeleton import Recorded, Skeleton, Studio
+from kernels_ref._registry import KernelLike, is_built_in, load_kernel
+from kernels_ref._schedule import Schedule, schedule
+from kernels_ref._workload import Workload, WorkloadLike
+from perfsim._calibration.basis import Fitted, fitted
+from perfsim._calibration.constants import with_figures
+from perfsim._calibration.profile import Profile, ProfileLike, load_profile
+from perfsim._case import Case, read_case
+from perfsim._engine.call import play
+from perfsim._engine.launch import EXACT, FOLDED
+from perfsim._engine.recording import Recording, record
+from perfsim._models.layers import Layer
+from perfsim._results import trace as tracing
+from perfsim._results.assemble import assemble
+from perfsim._results.result import Replay, Result, Trace
+
+MAX_EXACT_OPS = 400_000_000
+_MOST_VERIFIED_ITERATIONS = 20_000
+
+# Called with how much is done, and of how much.
+Progress = Callable[[int, int], None]
+
+
+def simulate(
+    kernel: KernelLike,
+    hardware: ChipLike | None = None,
+    workload: WorkloadLike = None,
+    config: ConfigLike = None,
+    *,
+    model: FilePath | None = None,
+    tp: int | None = None,
+    layer: int | None = None,
+    cache: str | None = None,
+    timing: str | None = None,
+    profile: ProfileLike = None,
+    exact: bool = False,
+    check: bool = False,
+    inputs: Inputs = None,
+    seed: int = 0,
+    timeline: bool | Collection[int] = False,
+    trace: FilePath | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Predict one call of a kernel on a chip (default: the kernel's home chip).
+
+    `exact` plays every tile operation. `check` also computes the output, from `inputs` or from random ones,
+    and plays that very run. `timeline` keeps what each core, or each of the given cores, did when; `trace`
+    writes that to a file for Perfetto. Raises `Refusal` if the kernel or the chip cannot run the call, and
+    `InputError` for any other bad input.
+    """
+    found = load_kernel(kernel)
+    chip, constants = load_chip(hardware or found.home), load_profile(profile)
+    case = read_case(found, workload, model=model, tp=tp, layer=layer, cache=cache, timing=timing)
+    if trace is not None:
+        check_writable(trace)
+    problem, arrays = (found.pose(case.fields()), None) if inputs is None else pose(found, case.fields(), inputs)
+    planned, verdict = schedule(found, problem, config, chip), None
+    if check:
+        check_work(planned)
+        arrays = generate(problem, seed) if arrays is None else arrays
+        output, planned = compute(planned, arrays, watch=True)
+        verdict = problem.check(arrays, output).to_dict()
+    elif exact:
+        if (ops := count_ops(planned)) > MAX_EXACT_OPS:
+            raise Refusal(
+                f"Exact mode would play {ops:,} tile operations; the limit is {MAX_EXACT_OPS:,}. Leave it out, as "
+                "the default mode counts the same bytes, or use a smaller batch or length."
+            )
+        planned = _verified(planned)
+    elif not is_built_in(found):
+        planned = _verified(planned, _MOST_VERIFIED_ITERATIONS)
+
+    recording = record(planned)
+    fit = fit_for(recording, constants)
+    settings, stepwise = case.settings, exact or check
+    counter = _counter(progress, recording.steps) if progress and stepwise else None
+    call = play(recording, fit.chip, fit.constants, EXACT if stepwise else FOLDED, settings.cache, settings.timing, None, counter)
+    notes, spans, totals = _notes(recording, fit), None, None
+    if timeline or trace is not None:
+        cores = None if isinstance(timeline, bool) else timeline
+        spans = tracing.trace(recording, fit, settings.cache, settings.timing, cores)
+        notes += [spans.note] if spans.note else []
+        if trace is not None:
+            tracing.write_trace(spans, f"{found.name} on {chip.name}", trace)
+    if case.model is not None:
+        totals = _whole_model(case, chip, config, constants, problem.workload, call.seconds, notes)
+    return assemble(
+        recording,
+        call,
+        fit,
+        cache=settings.cache,
+        timing=settings.timing,
+        mode="exact" if stepwise else "folded",
+        check=verdict,
+        model=totals,
+        notes=notes,
+        timeline=spans if timeline else None,
+        replay=Replay(
+            chip=None if chip.name in chip_names() and chip == load_chip(chip.name) else chip_data(chip),
+            built_in_kernel=is_built_in(found),
+            config=found.configure(config).model_dump(mode="json", exclude_unset=True),
+            figures=fit.figures,
+            constants=fit.constants,
+        ),
+    )
+
+
+def fit_for(recording: Recording, profile: Profile) -> Fitted:
+    """The constants for a recording. The launch with the most FLOPs says what they rest on."""
+    launches = sorted(recording.launches, key=lambda launch: -launch.counts.flops)
+    return fitted(recording.schedule.chip, [launch.generation for launch in launches], profile)
+
+
+def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = tracing.MOST_SPANS) -> Trace:
+    """A result's timeline, from playing its call again if it kept none."""
+    if result.timeline is not None:
+        return result.timeline
+    replay = result.replay
+    if kernel is None and not (replay.built_in_kernel and ".py" not in result.kernel):
+        raise InputError(
+            f"This result of {result.kernel} kept no timeline, and a result never runs a kernel file. "
+            "Run it again with --timeline, or timeline=True."
+        )
+    kernel = kernel or load_kernel(result.kernel)
+    chip = load_chip(result.hardware) if replay.chip is None else Chip.parse(replay.chip, "the result's chip")
+    recording = record(schedule(kernel, kernel.pose(result.workload), replay.config, chip))
+    fit = Fitted(with_figures(chip, replay.figures), replay.figures, replay.constants, result.basis, None, "")
+    return tracing.trace(recording, fit, result.cache, result.timing, most_spans=most_spans)
+
+
+def _verified(planned: Schedule, most: float = float("inf")) -> Schedule:
+    """Compare each folded recording with an unrolled one, which catches what three iterations cannot show."""
+    launches, studio = [], Studio()
+    for scheduled in planned.launches:
+        longest: dict[Skeleton, tuple[int, Recorded]] = {}
+        for task in scheduled.tasks:
+            length = sum(getattr(slot, "_count", 0) for slot in task.slots)
+            if longest.get(task.skeleton, (-1,))[0] < length <= most and not task.skeleton.unrolled_because:
+                longest[task.skeleton] = length, task
+        wrong = {s for s, (_, task) in longest.items() if studio.unrolled(task.task, "").skeleton.parts != task.expanded()}
+        because = "its operations change in later iterations"
+        tasks = [studio.unrolled(task.task, because) if task.skeleton in wrong else task for task in scheduled.tasks]
+        launches.append(replace(scheduled, tasks=tasks))
+    return replace(planned, launches=launches)
+
+
+def _counter(progress: Progress, total: int) -> Callable[[int], None]:
+    done = 0
+
+    def advance(steps: int) -> None:
+        nonlocal done
+        progress(done := done + steps, total)
+
+    return advance
+
+
+def _notes(recording: Recording, fit: Fitted) -> list[str]:
+    tasks = (task for launch in recording.schedule.launches for task in launch.tasks)
+    reasons = dict.fromkeys(task.skeleton.unrolled_because for task in tasks)
+    notes = [f"A loop was unrolled, which is slow to simulate, because {reason}." for reason in reasons if reason]
+    if recording.footprint > (capacity := fit.chip.dram.capacity):
+        notes.append(
+            f"Warning: this call's tensors take {format_bytes(recording.footprint)}, which exceeds the "
+            f"{format_bytes(capacity)} of memory on {fit.chip.name}."
+        )
+    return notes
+
+
+def _whole_model(
+    case: Case, chip: Chip, config: ConfigLike, profile: Profile, shown: Workload, seconds: float, notes: list[str]
+) -> dict[str, Any]:
+    """Totals over all layers. What the user should know of them is added to `notes`."""
+    model, (number, chosen), settings = case.model, case.layer, case.settings
+    assert model is not None
+    total: float | None = 0.0
+    stored = 0
+    for layer, count in case.layers().items():
+        fields = case.fields(layer) | {"batch": shown.batch, "seq_q": shown.seq_q}
+        fields = {k: v for k, v in fields.items() if k not in ("cur_pos", "own_tokens")} | {"seq_kv": shown.seq_kv}
+        stored += count * _cache_bytes(layer.share(settings.tp), shown, fields.get("window")) * model.causal
+        try:
+            time = seconds
+            if layer != chosen:
+                recording = record(schedule(case.kernel, case.kernel.pose(fields), config, chip))
+                fit = fit_for(recording, profile)
+                time = play(recording, fit.chip, fit.constants, FOLDED, settings.cache, settings.timing).seconds
+            total = None if total is None else total + count * time * 1e6
+        except Refusal as refusal:
+            total = None
+            notes.append(f"There is no total, as layer {model.layers.index(layer)} is refused: {refusal}")
+    notes += [f"Of {model.name}, {what}." for what in model.unmodelled]
+    if model.causal and not shown.causal and max(shown.queries) > 1:
+        notes.append(f"{model.name} is causal, but this run is not. Add --causal to mask it.")
+    if stored > chip.dram.capacity:
+        notes.append(
+            f"Warning: the KV cache takes {format_bytes(stored)}, which exceeds the "
+            f"{format_bytes(chip.dram.capacity)} of memory on {chip.name}. Lower the batch or length, or raise --tp."
+        )
+    return {
+        "name": model.name,
+        "tp": settings.tp,
+        "layer": number,
+        "layer_kind": "full attention" if chosen.window is None else f"window of {chosen.window}",
+        "layers": len(model.layers),
+        "attention_layers": case.layers().total(),
+        "windowed_layers": sum(count for layer, count in case.layers().items() if layer.window),
+        "total_us": total,
+        "kv_cache_bytes": stored,
+        "not_modelled": list(model.unmodelled),
+    }
+
+
+def _cache_bytes(layer: Layer, workload: Workload, window: int | None) -> int:
+    """One layer's KV cache. A windowed layer keeps only its window, and a shared prefix is stored once."""
+    own = shared = 0
+    for keys in filter(None, workload.keys_each):
+        first = max(0, keys - int(window or keys))
+        own += keys - max(first, workload.shared_prefix)
+        shared = max(shared, workload.shared_prefix - first)
+    return FORMATS[workload.kv_dtype].bytes(own + shared, layer.cached_elements)
