@@ -82,7 +82,8 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
     if problem.sequences and (varlen or longest_first):
         launches.append(Launch("prepare", Items.of([(Task(reset_counter, counter=_COUNTER.at()), 0, 0)])))
     items = _items(tiling, splits, passes, varlen, longest_first)
-    launches.append(Launch("attention", items, overlap=not w.latent, resident=1))
+    # MLA's softmax waits for its matmuls, but operand reads still run under them: its generation has its own share.
+    launches.append(Launch("attention", items, overlap=True, resident=1))
     if ceiling > 1:
         launches.append(_merge(tiling, splits, chip))
     facts = {

@@ -200,8 +200,10 @@ def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
         for (tasks, sequence, head, _), cluster in zip(jobs, owners, strict=True)
         for member, task in enumerate(tasks)
     ]
-    # The same launch merges, after a barrier across its grid.
-    launches = [Launch("attention", fixed_items(work)), merge_launch(tiling, parts, chip, chained=True)]
+    launches = [
+        Launch("attention", fixed_items(work), overlap=True),  # operand reads run under the matmuls
+        merge_launch(tiling, parts, chip, chained=True),  # the same launch, after a barrier across its grid
+    ]
     chosen = resolved(tiling, tiling.max_parts, config.pack_gqa is not False)
     return Plan(launches, chosen, {"chunk_keys": chunk, "cluster_size": size}, "flashinfer-mla")
 

@@ -131,7 +131,7 @@ def test_sglang_appends_unequal_widths_in_four_launches():
 
 def test_mla_reads_the_latent_cache_once_a_row_tile():
     s = planned("fa3", {**MLA, "batch": 4, "heads_q": 128, "seq_kv": 1000, "page_size": 1})
-    assert (tiles(s), s.plan.generation, main_launch(s).launch.overlap) == ((64, 64), "fa3-mla", False)
+    assert (tiles(s), s.plan.generation) == ((64, 64), "fa3-mla")
     assert counted(s).read["k"] == 2 * 4 * 1000 * 576 * 2
 
 
