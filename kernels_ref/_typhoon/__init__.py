@@ -1,0 +1,1 @@
+"""The parts of `typhoon-mla`: its two attention stages, the launches around them, and the choice of form."""
