@@ -8,6 +8,9 @@ from kernels_ref._language.tensors import View
 from kernels_ref._language.work import Items, Launch, Task
 from kernels_ref._problems.attention import Attention
 
+# From this many tokens, one head is enough to fill a work item.
+_LONG_APPEND = 64
+
 
 def copy(core: Core, *, pairs: tuple[tuple[View, View], ...]) -> None:
     """Copy each source to its target."""
@@ -35,12 +38,11 @@ def append_launches(problem: Attention, chip: Chip) -> list[Launch]:
         return []
     heads, items = problem.workload.heads_kv, []
     for (queries, keys), sequences in problem.sequences.items():
+        pack = heads if queries < _LONG_APPEND else 1
+        rows, first = queries * pack, (keys - queries) * pack
         pairs = [
-            (
-                new.at(pack=heads).rows(0, queries * heads),
-                cache.at(pack=heads).rows((keys - queries) * heads, queries * heads),
-            )
+            (new.at(pack=pack).rows(0, rows), cache.at(pack=pack).rows(first, rows))
             for new, cache in zip(problem.new, problem.cache, strict=True)
         ]
-        items.append(Items.grid(copy_tasks(pairs, chip), sequences, 1))
+        items.append(Items.grid(copy_tasks(pairs, chip), sequences, heads // pack))
     return [Launch("append", Items.join(items))]

@@ -1,6 +1,6 @@
 """Every constant that may be fitted, with its meaning, unit and bounds."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -23,7 +23,7 @@ class Constant(NamedTuple):
     start: float = 0.0
 
     def written(self, value: float) -> float | str:
-        value = float(f"{value:.4g}")
+        value = float(f"{value:.4g}") if value > 1e-6 * self.typical else 0.0
         return self.unit.format(value) if isinstance(self.unit, Dimension) else value
 
     def shown(self, value: float) -> str:
@@ -64,10 +64,21 @@ _KERNEL = {
     "parts": Constant("Fetching one more partial result in a merge launch", "cycles", 0, 3_000, 200),
 }
 _OTHER_MARK = Constant("A stall that the kernel marks", "cycles a mark", 0, 100_000, 500)
+_USUAL = ("exposed", "item", "step", "scores", "merge", "gather")
+# Where the code of a kernel suggests other overheads than the usual ones.
+_CHOSEN: dict[str, tuple[str, ...]] = {}
 
 
 def kernel_constant(name: str) -> Constant:
     return _KERNEL.get(name, _OTHER_MARK)
+
+
+def generation_constants(generation: str, marks: Collection[str]) -> list[str]:
+    """The constants to fit for a generation whose recordings hold these marks."""
+    usual = [name for name in _USUAL if name in marks]
+    own = sorted(name for name in marks if name not in _KERNEL and name != "partial")
+    chosen = _CHOSEN.get(generation, (*usual[:4], *own, *usual[4:]))
+    return [name for name in chosen if name in marks][:MOST_A_GENERATION]
 
 
 def chip_constants(chip: Chip) -> dict[str, Constant]:

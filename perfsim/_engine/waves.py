@@ -36,6 +36,8 @@ def find_skip(items: Items, programs: list[Program], slots: int, domains: int, c
 
     sharing = math.lcm(*{t.place.share for p in programs for run in p.runs for b in run.steps for t in b.loads})
     period, periodic = _period(items.task * sharing + items.head % sharing)
+    if not periodic:
+        return None
     period = math.lcm(period, domains)
     warm = -(-waves * slots // period) * period
     # Equal items end in whole waves, so those are what may go. Unequal ones go in whole periods.

@@ -1,0 +1,139 @@
+"""Fitting constants to timings.
+
+Time is close to linear in the constants. So each round measures its slopes at the smallest stride budget,
+lets SciPy solve that linear model within bounds, and keeps the step if the full model agrees that it helps.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from kernels_ref._formats import Array
+from perfsim._calibration.constants import Constant
+from perfsim._calibration.retime import Request, Retimer, Values
+from perfsim._engine.launch import FOLDED, SMALLEST
+
+ROUNDS = 7
+# Errors beyond this count linearly, so that the fit minimises about the mean absolute error.
+_SMOOTH_BELOW = 0.02
+# Moving a constant by its typical size must gain this much mean error. It settles what the data leave open.
+_PULL = 0.0002
+# Waves make time jagged, so slopes are taken over a wide step.
+_STEP = 0.3
+_ENOUGH_GAIN = 0.0002
+
+
+class Unknown(NamedTuple):
+    """A chip's figure, if `generation` is empty, or else a kernel's constant."""
+
+    generation: str
+    name: str
+    constant: Constant
+    start: float
+
+
+@dataclass
+class Fit:
+    """The state of one chip's fit. `weights` sum to 1, and give each suite an equal say."""
+
+    timer: Retimer
+    rows: list[int]
+    measured: Array
+    weights: Array
+    unknowns: list[Unknown]
+    base: Values
+
+    def __post_init__(self) -> None:
+        self.point = np.array([unknown.start for unknown in self.unknowns])
+        self.slopes = np.zeros((len(self.rows), len(self.unknowns)))
+        self.predicted = self.predict(self.point, self.rows)
+
+    def values(self, point: Array) -> Values:
+        values = Values(dict(self.base.figures), {name: dict(own) for name, own in self.base.constants.items()})
+        for unknown, value in zip(self.unknowns, point.tolist(), strict=True):
+            table = values.constants.setdefault(unknown.generation, {}) if unknown.generation else values.figures
+            table[unknown.name] = value
+        return values
+
+    def predict(self, point: Array, rows: Sequence[int]) -> Array:
+        return self.timer.time([Request(rows, self.values(point), FOLDED)])[0]
+
+    def measure_slopes(self) -> None:
+        """The change in each row's relative error for a unit change in each unknown."""
+        requests, steps = [Request(self.rows, self.values(self.point), SMALLEST)], []
+        for column, (generation, name, constant, _) in enumerate(self.unknowns):
+            step = _STEP * constant.typical
+            step = -step if self.point[column] + step > constant.high else step
+            moved = self.point + step * (np.arange(len(self.point)) == column)
+            rows = [row for row in self.rows if not generation or name in self.timer.uses[row].marks.get(generation, ())]
+            requests.append(Request(rows, self.values(moved), SMALLEST))
+            steps.append(step)
+        here, *moved_times = self.timer.time(requests)
+        for column, (request, times, step) in enumerate(zip(requests[1:], moved_times, steps, strict=True)):
+            at = np.searchsorted(self.rows, request.rows)
+            self.slopes[at, column] = (times / here[at] - 1) / step * (self.predicted / self.measured)[at]
+
+    def keep(self, columns: Sequence[int]) -> None:
+        self.unknowns = [self.unknowns[column] for column in columns]
+        self.point, self.slopes = self.point[columns], self.slopes[:, columns]
+
+    def run(self, advance: Callable[[], None]) -> None:
+        """Improve the point. The slopes at the start must have been measured."""
+        reach = 4.0
+        for round in range(ROUNDS if self.unknowns else 0):
+            if round:
+                self.measure_slopes()
+            before = self._loss(self.point, self.predicted)
+            for _ in range(3):
+                trial = self.solve(self.weights, reach)
+                predicted = self.predict(trial, self.rows)
+                if self._loss(trial, predicted) < before:
+                    self.point, self.predicted = trial, predicted
+                    break
+                reach = min(reach, float(np.abs((trial - self.point) / self._typical).max())) / 3 + 1e-9
+            advance()
+            if before - self._loss(self.point, self.predicted) < _ENOUGH_GAIN:
+                break
+
+    def solve(self, weights: Array, reach: float) -> Array:
+        """The best point of the linear model, within `reach` typical sizes of the present one."""
+        if not self.unknowns:
+            return self.point
+        typical, errors = self._typical, self.predicted / self.measured - 1
+        low = np.array([min(u.constant.low, u.start) for u in self.unknowns])
+        high = np.array([max(u.constant.high, u.start) for u in self.unknowns])
+        # A rate acts through its inverse, so the linear model holds only while it changes by a modest factor.
+        rates = np.array([u.constant.low > 0 for u in self.unknowns])
+        low, high = np.maximum(low, rates * self.point * 0.65), np.where(rates, np.minimum(high, self.point * 1.6 + 0.1), high)
+        bounds = np.maximum((low - self.point) / typical, -reach) - 1e-12, np.minimum((high - self.point) / typical, reach)
+
+        def residuals(step: Array) -> Array:
+            return self._residuals(self.point + step * typical, errors + self.slopes @ (step * typical), weights)
+
+        step = least_squares(residuals, np.zeros(len(typical)), bounds=bounds, method="dogbox", max_nfev=200).x
+        return np.asarray(np.clip(self.point + step * typical, low, high))
+
+    def undetermined(self) -> list[Unknown]:
+        """Those that could move by their typical size, with others making up for it, at almost no cost."""
+        scaled = self.slopes * self._typical * np.sqrt(self.weights)[:, None]
+        spread = np.diag(np.linalg.inv(scaled.T @ scaled + 1e-10 * np.eye(len(self.unknowns))))
+        return [unknown for unknown, own in zip(self.unknowns, spread, strict=True) if own**-0.5 < 0.002]
+
+    @property
+    def _typical(self) -> Array:
+        return np.array([unknown.constant.typical for unknown in self.unknowns])
+
+    def _loss(self, point: Array, predicted: Array) -> float:
+        return float((self._residuals(point, predicted / self.measured - 1, self.weights) ** 2).sum())
+
+    def _residuals(self, point: Array, errors: Array, weights: Array) -> Array:
+        away = (point - [unknown.start for unknown in self.unknowns]) / self._typical
+        return np.concatenate([_softened(errors, _SMOOTH_BELOW) * np.sqrt(weights), _softened(away, 1) * _PULL**0.5])
+
+
+def _softened(values: Array, scale: float) -> Array:
+    """Signed roots of a loss that is quadratic below `scale` and linear above."""
+    return np.asarray(values / np.sqrt(np.hypot(values, scale) + scale))

@@ -1,0 +1,108 @@
+"""Kept recordings of measured cases, timed again and again with other constants."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hwspecs._catalog import load_chip
+from hwspecs._errors import InputError
+from kernels_ref._formats import Array
+from kernels_ref._registry import load_kernel
+from kernels_ref._schedule import schedule
+from perfsim._calibration.cases import Measured
+from perfsim._calibration.constants import with_figures
+from perfsim._case import Settings, read_case
+from perfsim._engine.call import play
+from perfsim._engine.launch import Budget
+from perfsim._engine.recording import Recording, record
+from perfsim._workers import pool
+
+
+class Values(NamedTuple):
+    """A chip's figures by path, and constants by generation."""
+
+    figures: dict[str, float]
+    constants: dict[str, dict[str, float]]
+
+
+class Uses(NamedTuple):
+    """What can matter to a case: the marks of each generation, the main one first, or else why it is refused."""
+
+    marks: dict[str, set[str]]
+    fault: str = ""
+
+
+class Request(NamedTuple):
+    rows: Sequence[int]
+    values: Values
+    budget: Budget
+
+
+class _Shard:
+    """The recordings that one process keeps."""
+
+    def __init__(self, cases: dict[int, Measured]) -> None:
+        self.kept: dict[int, tuple[Recording, Settings]] = {}
+        self.uses: dict[int, Uses] = {}
+        for row, measured in cases.items():
+            try:
+                kernel = load_kernel(measured.kernel)
+                case, chip = read_case(kernel, measured.workload), load_chip(measured.hardware or kernel.home)
+                recording = record(schedule(kernel, kernel.pose(case.fields()), measured.config, chip))
+            except InputError as error:
+                self.uses[row] = Uses({}, str(error))
+                continue
+            marks: dict[str, set[str]] = {}
+            for launch in sorted(recording.launches, key=lambda launch: -launch.counts.flops):
+                names = {*launch.counts.marks, *(["exposed"] if launch.scheduled.launch.overlap else []), "power"}
+                marks[launch.generation] = marks.get(launch.generation, set()) | names
+            self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.")
+            self.kept[row] = recording, case.settings
+
+    def time(self, requests: Sequence[Request]) -> list[dict[int, float]]:
+        return [{row: self._microseconds(row, values, budget) for row in rows if row in self.kept} for rows, values, budget in requests]
+
+    def _microseconds(self, row: int, values: Values, budget: Budget) -> float:
+        recording, settings = self.kept[row]
+        chip = with_figures(recording.schedule.chip, values.figures)
+        return 1e6 * play(recording, chip, values.constants, budget, settings.cache, settings.timing).seconds
+
+
+# A worker process keeps its shard here from one request to the next.
+_worker: list[_Shard] = []
+
+
+def _keep(cases: dict[int, Measured]) -> dict[int, Uses]:
+    _worker[:] = [_Shard(cases)]
+    return _worker[0].uses
+
+
+def _time(requests: Sequence[Request]) -> list[dict[int, float]]:
+    return _worker[0].time(requests)
+
+
+class Retimer:
+    """Rows are dealt round over this process and some workers."""
+
+    def __init__(self, cases: Sequence[Measured], workers: Sequence[Any]) -> None:
+        shards = len(workers) + 1
+        dealt = [dict(list(enumerate(cases))[first::shards]) for first in range(shards)]
+        pending = [worker.submit(_keep, own) for worker, own in zip(workers, dealt[1:], strict=True)]
+        self._workers, self._own = workers, _Shard(dealt[0])
+        uses = self._own.uses | {row: use for future in pending for row, use in future.result().items()}
+        self.uses = [uses[row] for row in range(len(cases))]
+
+    def time(self, requests: Sequence[Request]) -> list[Array]:
+        """For each request, the microseconds of its rows."""
+        pending = [worker.submit(_time, requests) for worker in self._workers]
+        parts = [self._own.time(requests), *(future.result() for future in pending)]
+        merged = [{row: time for part in parts for row, time in part[n].items()} for n in range(len(requests))]
+        return [np.array([times[row] for row in request.rows]) for request, times in zip(requests, merged, strict=True)]
+
+
+@contextmanager
+def retimer(cases: Sequence[Measured], jobs: int) -> Iterator[Retimer]:
+    with ExitStack() as stack:
+        yield Retimer(cases, [stack.enter_context(pool(1)) for _ in range(min(jobs, len(cases) // 8 + 1) - 1)])
