@@ -6,7 +6,7 @@ import os
 import stat
 import tomllib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,15 @@ def read_table(path: FilePath, default: str = ".toml") -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} holds {shown(content)}, but should hold keys and values.")
     return content
+
+
+def beside(document: Path, name: str) -> str:
+    """A chip's or kernel's file may lie beside the document that names it. Any other name comes back as it is."""
+    file = name.partition(".py:")[0] + ".py" if ".py:" in name else name
+    with suppress(OSError):
+        if "." in file and (document.parent / file).is_file():
+            return str(document.parent / name)
+    return name
 
 
 def check_version(data: dict[str, Any], newest: int, where: object) -> None:

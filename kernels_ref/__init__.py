@@ -2,6 +2,8 @@
 
 from hwspecs._errors import InputError, Refusal
 from kernels_ref._api.attention import attention
+from kernels_ref._api.logits import mqa_logits
+from kernels_ref._api.mla import mla
 from kernels_ref._bodies.softmax import Softmax, Style, Sweep, deliver
 from kernels_ref._bodies.tiling import Tiling
 from kernels_ref._executor.execute import Execution, execute
@@ -13,6 +15,7 @@ from kernels_ref._language.tensors import Blocks, Mask, Peer, Tensor, View
 from kernels_ref._language.tiles import Tile
 from kernels_ref._language.work import Items, Launch, Plan, Task
 from kernels_ref._problems.attention import Attention
+from kernels_ref._problems.logits import contest_workload
 from kernels_ref._problems.problem import Check
 from kernels_ref._registry import kernel_names, load_kernel
 from kernels_ref._workload import Workload
@@ -44,9 +47,12 @@ __all__ = [
     "View",
     "Workload",
     "attention",
+    "contest_workload",
     "deliver",
     "execute",
     "kernel_names",
     "load_kernel",
+    "mla",
+    "mqa_logits",
     "quantize",
 ]

@@ -5,7 +5,11 @@ import importlib
 import re
 import sys
 import types
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from hwspecs._errors import InputError, shown, suggestion, unknown
 from hwspecs._files import read_text
@@ -31,6 +35,9 @@ _BUILT_IN = (
 
 KernelLike = Kernel | str
 
+# The file, its text, and the name that each kernel from a file was asked for by.
+_origins: WeakKeyDictionary[Kernel, tuple[str, str, str]] = WeakKeyDictionary()
+
 
 def kernel_names() -> list[str]:
     """The names of the built-in kernels."""
@@ -42,7 +49,8 @@ def load_kernel(kernel: KernelLike) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", str(kernel).strip()):
-        return _from_file(Path(match[1]).expanduser(), match[2] or "")
+        path = Path(match[1]).expanduser()
+        return _from_source(str(path.resolve()), read_text(path), match[2] or "")
     name = str(kernel).strip().lower().replace("_", "-")
     if name not in _BUILT_IN:
         raise unknown("kernel", kernel, _BUILT_IN)
@@ -54,8 +62,25 @@ def is_built_in(kernel: Kernel) -> bool:
     return kernel.name in _BUILT_IN and load_kernel(kernel.name) is kernel
 
 
-def _from_file(path: Path, name: str) -> Kernel:
-    members = vars(_module(path))
+def portable(kernel: Kernel) -> Callable[[], Kernel]:
+    """A function that gives the kernel in another process, which need not see its file."""
+    if kernel in _origins:
+        return partial(_from_source, *_origins[kernel])
+    return partial(load_kernel, kernel.name if is_built_in(kernel) else kernel)
+
+
+def source_text(kernel: Kernel) -> str:
+    """The text of the file that a kernel was loaded from, if it was."""
+    return _origins[kernel][1] if kernel in _origins else ""
+
+
+def _from_source(path: str, source: str, name: str) -> Kernel:
+    kernel = _member(path, vars(_module(path, source)), name)
+    _origins[kernel] = path, source, name
+    return kernel
+
+
+def _member(path: str, members: dict[str, Any], name: str) -> Kernel:
     kernels = {key: value for key, value in members.items() if isinstance(value, Kernel)}
     by_name = {kernel.name: kernel for kernel in kernels.values()} | kernels
     if name in by_name:
@@ -67,8 +92,7 @@ def _from_file(path: Path, name: str) -> Kernel:
     raise InputError(f"{path} defines no Kernel called '{name}'. {suggestion(name, kernels)}")
 
 
-def _module(path: Path) -> types.ModuleType:
-    source, file = read_text(path), str(path.resolve())
+def _module(file: str, source: str) -> types.ModuleType:
     # Named after its content, so that an edited file is run again and an unchanged one is not.
     name = "_perfsim_kernel_" + hashlib.sha256((file + source).encode()).hexdigest()[:16]
     if name not in sys.modules:

@@ -90,7 +90,16 @@ def simulate(
     fit = fit_for(recording, constants)
     settings, stepwise = case.settings, exact or check
     counter = _counter(progress, recording.steps) if progress and stepwise else None
-    call = play(recording, fit.chip, fit.constants, EXACT if stepwise else FOLDED, settings.cache, settings.timing, None, counter)
+    call = play(
+        recording,
+        fit.chip,
+        fit.constants,
+        EXACT if stepwise else FOLDED,
+        settings.cache,
+        settings.timing,
+        None,
+        counter,
+    )
     notes, spans, totals = _notes(recording, fit), None, None
     if timeline or trace is not None:
         cores = None if isinstance(timeline, bool) else timeline
@@ -129,7 +138,7 @@ def fit_for(recording: Recording, profile: Profile) -> Fitted:
 
 def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = tracing.MOST_SPANS) -> Trace:
     """A result's timeline, from playing its call again if it kept none."""
-    if result.timeline is not None:
+    if result.timeline is not None and kernel is None:
         return result.timeline
     replay = result.replay
     if kernel is None and not (replay.built_in_kernel and ".py" not in result.kernel):
@@ -153,7 +162,9 @@ def _verified(planned: Schedule, most: float = float("inf")) -> Schedule:
             length = sum(getattr(slot, "_count", 0) for slot in task.slots)
             if longest.get(task.skeleton, (-1,))[0] < length <= most and not task.skeleton.unrolled_because:
                 longest[task.skeleton] = length, task
-        wrong = {s for s, (_, task) in longest.items() if studio.unrolled(task.task, "").skeleton.parts != task.expanded()}
+        wrong = {
+            s for s, (_, task) in longest.items() if studio.unrolled(task.task, "").skeleton.parts != task.expanded()
+        }
         because = "its operations change in later iterations"
         tasks = [studio.unrolled(task.task, because) if task.skeleton in wrong else task for task in scheduled.tasks]
         launches.append(replace(scheduled, tasks=tasks))
@@ -193,7 +204,8 @@ def _whole_model(
     for layer, count in case.layers().items():
         fields = case.fields(layer) | {"batch": shown.batch, "seq_q": shown.seq_q}
         fields = {k: v for k, v in fields.items() if k not in ("cur_pos", "own_tokens")} | {"seq_kv": shown.seq_kv}
-        stored += count * _cache_bytes(layer.share(settings.tp), shown, fields.get("window")) * model.causal
+        window = shown.window if "window" in case.own else layer.window
+        stored += count * _cache_bytes(layer.share(settings.tp), shown, window) * model.causal
         try:
             time = seconds
             if layer != chosen:
@@ -230,7 +242,7 @@ def _cache_bytes(layer: Layer, workload: Workload, window: int | None) -> int:
     """One layer's KV cache. A windowed layer keeps only its window, and a shared prefix is stored once."""
     own = shared = 0
     for keys in filter(None, workload.keys_each):
-        first = max(0, keys - int(window or keys))
+        first = max(0, keys - (window or keys))
         own += keys - max(first, workload.shared_prefix)
         shared = max(shared, workload.shared_prefix - first)
     return FORMATS[workload.kv_dtype].bytes(own + shared, layer.cached_elements)

@@ -73,7 +73,10 @@ def plain_number(cell: str, mark: str, delimiter: str, whole: bool) -> str:
 
 def read_sheet(path: FilePath, known: Collection[str]) -> Sheet:
     """The table in a file. Its header is the early row that names the most `known` columns."""
-    text = read_text(path, MAX_TABLE_BYTES)
+    return parse_sheet(path, read_text(path, MAX_TABLE_BYTES), known)
+
+
+def parse_sheet(path: FilePath, text: str, known: Collection[str]) -> Sheet:
     if not text.strip():
         raise InputError(f"{path} is empty.")
     scores = [
@@ -95,7 +98,9 @@ def read_sheet(path: FilePath, known: Collection[str]) -> Sheet:
             continue
         fault = ""
         if any(cells[len(columns) :]):
-            fault = f"it has {len(cells)} cells under {len(columns)} columns. Quote any cell that holds {shown(delimiter)}."
+            fault = (
+                f"it has {len(cells)} cells under {len(columns)} columns. Quote any cell that holds {shown(delimiter)}."
+            )
         named = zip(columns, [*cells, *[""] * (len(columns) - len(cells))], strict=False)
         rows.append(Row(number, {name: _unguarded(cell) for name, cell in named}, fault))
     used = [n for n, title in zip(columns, header, strict=True) if title or any(row.cells[n] for row in rows)]
@@ -166,5 +171,7 @@ def parse_settings(texts: Iterable[str], what: str = "--set") -> dict[str, str]:
         if not (key and equals and value):
             raise InputError(f"{what} has {shown(part.strip())}, but takes KEY=VALUE.")
         if settings.setdefault(key, value) != value:
-            raise InputError(f"{what} gives {shown(key)} twice, as {shown(settings[key])} and {shown(value)}. Keep one.")
+            raise InputError(
+                f"{what} gives {shown(key)} twice, as {shown(settings[key])} and {shown(value)}. Keep one."
+            )
     return settings

@@ -1,5 +1,6 @@
 """Users' own arrays: reading and writing .npz files, and turning arrays into a problem."""
 
+import json
 import math
 import zipfile
 import zlib
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hwspecs._errors import InputError, Refusal, shown, suggestion
-from hwspecs._files import FilePath, writing
+from hwspecs._files import FilePath, check_version, writing
 from hwspecs._units import format_bytes
 from kernels_ref._formats import FORMATS, Array, quantize
 from kernels_ref._kernel import Kernel
@@ -19,6 +20,7 @@ from kernels_ref._workload import Workload, WorkloadLike, given_fields, merge_fi
 
 MAX_ELEMENTS = 2**30
 _MAX_ARRAYS = 64
+_UNSHAPED = ("kv_dtype", "causal", "window", "scale", "softcap", "layout", "latent", "max_model_len")
 
 # NumPy's file format has no name for these types: it keeps their bytes, and they are told apart by size.
 _UNNAMED = {2: FORMATS["bf16"].dtype, 1: FORMATS["fp8"].dtype}
@@ -69,18 +71,43 @@ def _typed(array: Array) -> Array:
     return array.view(_UNNAMED[array.itemsize]) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
 
 
-def write_arrays(path: FilePath, arrays: Mapping[str, Array]) -> None:
-    """Write an .npz file, whole or not at all."""
-    named: dict[str, Any] = dict(arrays)
+def write_arrays(path: FilePath, arrays: Mapping[str, Array], workload: Workload | None = None) -> None:
+    """Write an .npz file, or one array as .npy, whole or not at all. Narrow floats are saved as float32.
+
+    What arrays cannot say of their `workload` goes in the archive's comment, which NumPy ignores.
+    """
+    named: dict[str, Any] = {n: a.astype(np.float32) if a.dtype in _UNNAMED.values() else a for n, a in arrays.items()}
     with writing(path) as draft, draft.open("wb") as file:
-        np.savez(file, **named)
+        if Path(path).suffix.lower() == ".npy" and len(named) == 1:
+            np.save(file, next(iter(named.values())), allow_pickle=False)
+            return
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in named.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+            if workload is not None:
+                fields = {name: value for name, value in workload.given().items() if name in _UNSHAPED}
+                fields = {"dtype": workload.dtype} | fields
+                archive.comment = json.dumps({"schema": 1, "workload": fields}).encode()
+
+
+def _saved_fields(path: FilePath) -> dict[str, Any]:
+    with zipfile.ZipFile(Path(path).expanduser()) as archive:
+        comment = archive.comment
+    try:
+        about = json.loads(comment)
+        fields = dict(about["workload"])
+    except (ValueError, KeyError, TypeError, RecursionError):  # no comment, or another program's
+        return {}
+    check_version(about, 1, path)
+    return fields
 
 
 def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | FilePath) -> tuple[Problem, Arrays]:
     """The problem that a user's arrays set, and those arrays rounded to its formats."""
     found = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
     arrays = {str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None}
-    given = given_fields(workload)
+    given = ({} if isinstance(inputs, Mapping) else _saved_fields(inputs)) | given_fields(workload)
     typed = Workload.parse(given, "workload").given()
     # Plain float32 is how files usually carry a narrower type, so a kernel's own type comes first.
     carried = {f: kernel.defaults[f] for f in ("dtype", "kv_dtype") if f in kernel.defaults}
@@ -90,7 +117,7 @@ def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | Fil
         typed.setdefault("kv_dtype", typed["dtype"])
     inferred = kernel.problem.infer(arrays, typed)
     problem = kernel.pose(merge_fields(typed, inferred))
-    for name in given.keys() & inferred.keys():
+    for name in typed.keys() & inferred.keys():
         theirs, ours = typed[name], getattr(problem.workload, name)
         if (np.shape(theirs) not in ((), np.shape(ours)) and np.shape(ours)) or np.any(np.not_equal(theirs, ours)):
             raise InputError(f"{name} is given as {shown(theirs)}, but the arrays say {shown(ours)}. Leave it out.")

@@ -109,10 +109,10 @@ def space(problem: Attention, chip: Chip) -> Choices:
     rows = problem.q.shape[2] * problem.workload.group
     few_tiles = problem.tokens * problem.workload.heads_q < 8 * _TILE * chip.cores
     return {
-        "tile_q": [n for n in (16, 32, 64, 128, 256) if n == 16 or n < 2 * rows],
-        "tile_kv": [16, 32, 64, 128, 256, 512],
+        "tile_q": [n for n in (16, 32, 64, 128, 256, 512) if n < rows] + [None] * (rows <= 512),
+        "tile_kv": [16, 32, 64, 128, 256, 512, 1024],
         "stages": [1, 2, 3],
-        "splits": [1, 2, 4, 8, 16, 32, 64] if few_tiles else [1],
+        "splits": [None, 1, 2, 4, 8, 16, 32, 64] if few_tiles else [1],
         "reduce": ["tree", "flat"] if chip.noc and few_tiles else ["tree" if chip.noc else "flat"],
         "pack_gqa": [True, False],
     }

@@ -146,7 +146,9 @@ class Attention(Problem):
             table = np.full((w.batch, pages.max()), -1)
             table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(seed).permutation(pages.sum())
             arrays["block_table"] = table
-        return arrays | {"lengths": np.array(w.keys_each), "lengths_q": np.array(w.queries)}
+        if w.page_size or isinstance(w.seq_kv, tuple):
+            arrays["lengths"] = np.array(w.keys_each)
+        return arrays | ({"lengths_q": np.array(w.queries)} if isinstance(w.seq_q, tuple) else {})
 
     def memory(self, arrays: Arrays) -> Arrays:
         w = self.workload

@@ -52,7 +52,11 @@ def fitted(chip: Chip, generations: Iterable[str], profile: Profile) -> Fitted:
     if entry := found.get(main):
         owner, name, generation = entry
         unchanged = not chip.pinned or (chip.name not in chip_names() and chip.name in profile.chips)
-        own = (owner, name) == (chip.name, main) and unchanged and all(e and e[:2] == (owner, n) for n, e in found.items())
+        own = (
+            (owner, name) == (chip.name, main)
+            and unchanged
+            and all(e and e[:2] == (owner, n) for n, e in found.items())
+        )
         basis, error = ("calibrated", generation.error_pct) if own else ("transferred", None)
         origin = f"fitted to {name} on {owner}" + ("" if unchanged else ", before the chip was changed")
     return Fitted(with_figures(chip, figures), figures, constants, basis, error, origin)

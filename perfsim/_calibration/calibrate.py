@@ -45,11 +45,26 @@ class Calibration:
         constants = [[c[key] for key in ("hardware", "generation", "name", "shown", "meaning")] for c in self.constants]
         errors = [
             [s["suite"], s["method"], *(str(s[key]) for key in ("fitted_rows", "held_out_rows"))]
-            + ["" if s[key] is None else f"{s[key]:.1f}" for key in ("fitted_mean_pct", "mean_pct", "median_pct", "p90_pct")]
+            + [
+                "" if s[key] is None else f"{s[key]:.1f}"
+                for key in ("fitted_mean_pct", "mean_pct", "median_pct", "p90_pct")
+            ]
             for s in self.suites
         ]
-        headings = ["suite", "tested on", "fitted", "held out", "fitted mean %", "held-out mean %", "median %", "90th %"]
-        return [Table(constants, ["chip", "kernel", "constant", "fitted value", "meaning"], 5), Table(errors, headings, 2)]
+        headings = [
+            "suite",
+            "tested on",
+            "fitted",
+            "held out",
+            "fitted mean %",
+            "held-out mean %",
+            "median %",
+            "90th %",
+        ]
+        return [
+            Table(constants, ["chip", "kernel", "constant", "fitted value", "meaning"], 5),
+            Table(errors, headings, 2),
+        ]
 
     def __repr__(self) -> str:
         return "\n\n".join([*(table.text() for table in self.tables()), *self.warnings])
@@ -87,7 +102,9 @@ def calibrate(
             _calibrate(chips, cases, timer, start, rows, seed, done, advance)
         advance(number * (ROUNDS + 1))
     if not done.profile.chips:
-        raise InputError("\n".join(["No row can be fitted: each needs a time_us and a case that runs.", *done.warnings[:5]]))
+        raise InputError(
+            "\n".join(["No row can be fitted: each needs a time_us and a case that runs.", *done.warnings[:5]])
+        )
     return done
 
 
@@ -135,16 +152,22 @@ def _calibrate(
     advance: Callable[[], None],
 ) -> None:
     chip = chips[0]
-    done.warnings += [f"{c.where} is left out: {use.fault}" for c, use in zip(cases, timer.uses, strict=True) if use.fault]
+    done.warnings += [
+        f"{c.where} is left out: {use.fault}" for c, use in zip(cases, timer.uses, strict=True) if use.fault
+    ]
     usable = [row for row, use in enumerate(timer.uses) if not use.fault]
     if not usable:
         return
     rows = sorted(usable[index] for index in fitted_rows([cases[row] for row in usable], sample, seed))
     sizes = Counter(cases[row].suite for row in rows)
     weights = np.array([1 / (len(sizes) * sizes[cases[row].suite]) for row in rows])
-    fit = Fit(timer, rows, np.array([cases[row].time_us for row in rows]), weights, *_unknowns(chip, timer, usable, start))
+    fit = Fit(
+        timer, rows, np.array([cases[row].time_us for row in rows]), weights, *_unknowns(chip, timer, usable, start)
+    )
     fit.measure_slopes()
-    felt = [n for n, u in enumerate(fit.unknowns) if np.abs(fit.slopes[:, n]).max() * u.constant.typical >= _LEAST_EFFECT]
+    felt = [
+        n for n, u in enumerate(fit.unknowns) if np.abs(fit.slopes[:, n]).max() * u.constant.typical >= _LEAST_EFFECT
+    ]
     figures = [n for n in felt if not fit.unknowns[n].generation][:MOST_A_CHIP]
     # A mark may be hidden behind memory at the start, and show only once other constants have moved.
     fit.keep(figures + [n for n, unknown in enumerate(fit.unknowns) if unknown.generation])
@@ -168,7 +191,7 @@ def _calibrate(
 def _unknowns(chip: Chip, timer: Retimer, rows: list[int], start: Profile) -> tuple[list[Unknown], Values]:
     base = Values(fitted_figures(chip, start), {})
     unknowns = [
-        Unknown("", path, constant, base.figures.get(path, figure(chip, path)))
+        Unknown("", path, constant, base.figures.get(path, figure(chip, path) or constant.start))
         for path, constant in chip_constants(chip).items()
         if path not in chip.pinned
     ]
@@ -180,7 +203,9 @@ def _unknowns(chip: Chip, timer: Retimer, rows: list[int], start: Profile) -> tu
         inherited = found[2].constants if found else {}
         names = generation_constants(generation, used)
         base.constants[generation] = dict(inherited) if found and found[1] == generation else {}
-        unknowns += [Unknown(generation, n, kernel_constant(n), inherited.get(n, kernel_constant(n).start)) for n in names]
+        unknowns += [
+            Unknown(generation, n, kernel_constant(n), inherited.get(n, kernel_constant(n).start)) for n in names
+        ]
     return unknowns, base
 
 
@@ -188,7 +213,9 @@ def _held_out(fit: Fit, cases: list[Measured], usable: list[int], seed: int) -> 
     """The absolute error of each row under constants that were not fitted to it, and each suite's method."""
     spare = sorted(set(usable) - set(fit.rows))
     predicted = dict(zip(spare, fit.predict(fit.point, spare).tolist(), strict=True))
-    methods = {cases[row].suite: f"{_FOLDS} folds" for row in usable} | {cases[row].suite: "other rows" for row in spare}
+    methods = {cases[row].suite: f"{_FOLDS} folds" for row in usable} | {
+        cases[row].suite: "other rows" for row in spare
+    }
     small = [row for row in fit.rows if methods[cases[row].suite] != "other rows"]
     random.Random(seed).shuffle(small)
     small.sort(key=lambda row: cases[row].suite)

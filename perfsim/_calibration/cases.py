@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hwspecs._errors import InputError, shown
-from hwspecs._files import FilePath
+from hwspecs._files import FilePath, beside
 from kernels_ref._workload import RELATIVE_LENGTHS, Workload
 from perfsim._case import Settings
 from perfsim._tables import Row, Sheet, parse_settings, plain_number, read_sheet
@@ -62,11 +62,11 @@ def read_cases(tables: Tables, kernel: str | None = None, hardware: str | None =
             raise InputError(f"{path} has no 'kernel' column. Add one, or give --kernel.")
         columns |= dict.fromkeys(column for column in sheet.columns if column not in PREDICTED)
         mark = sheet.decimal_mark(_DECIMAL)
-        rows += [_case(f"{Path(path).name}, row {row.number}", row, sheet, mark, kernel, hardware) for row in sheet.rows]
+        rows += [_case(Path(path), row, sheet, mark, kernel, hardware) for row in sheet.rows]
     return Cases(list(columns), rows)
 
 
-def _case(where: str, row: Row, sheet: Sheet, mark: str, kernel: str | None, hardware: str | None) -> Measured:
+def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, hardware: str | None) -> Measured:
     cells, faults = dict(row.cells), [row.fault] if row.fault else []
     for name in (*_FIELDS, "time_us"):
         if cells.get(name) and name not in _TEXT:
@@ -85,6 +85,11 @@ def _case(where: str, row: Row, sheet: Sheet, mark: str, kernel: str | None, har
         faults.append("its kernel is empty. Name one.")
     suite = cells.get("suite") or f"{kernel} on {hardware or 'its home chip'}"
     workload = {name: cells[name] for name in _FIELDS if cells.get(name)}
+    where, kernel, hardware = (
+        f"{path.name}, row {row.number}",
+        beside(path, kernel),
+        hardware and beside(path, hardware),
+    )
     return Measured(where, cells, suite, kernel, hardware, workload, config, time, faults[0] if faults else "")
 
 

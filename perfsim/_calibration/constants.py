@@ -41,7 +41,7 @@ _CHIP = {
     "port.handover": Constant("The rate between units that share no memory", WIDTH, 10, 128, 20),
     "port.request": Constant("The cost of asking for one page", CYCLES, 0, 100, 10),
     "dram.latency_rise": Constant("Extra latency at full load, in idle latencies", "", 0, 12, 1.5),
-    "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2),
+    "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2, 3),
     "caches.*.usable": Constant("The share of the cache within which reuse always hits", "", 0.1, 1, 0.15),
     "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600),
     "dram.dirty": Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
@@ -62,11 +62,37 @@ _KERNEL = {
     "tile": Constant("Staging Q in and the output out", f"{_EACH} elements", 0, 500, 30),
     "gather": Constant("Address arithmetic for a paged cache", f"{_EACH} elements", 0, 500, 15),
     "parts": Constant("Fetching one more partial result in a merge launch", "cycles", 0, 3_000, 200),
+    "append": Constant("Copying new keys and values inside the kernel", f"{_EACH} elements", 0, 1_000, 100),
+    "walk": Constant("One more pass of the scheduler over the batch", "cycles", 0, 5_000, 500),
+    "vacant": Constant("A thread block that finds no work", "cycles", 0, 3_000, 200),
+    "copy": Constant("Copying V out of K within the scratchpad", f"{_EACH} elements", 0, 500, 30),
+    "rows": Constant("Updating the statistics of a row of tiles", "cycles a step", 0, 5_000, 400),
+    "fp32_acc": Constant("The slower body that fp32 accumulation selects", f"{_EACH} scores", 0, 2_000, 150),
+    "forward": Constant("Passing a chunk on to the next core", f"{_EACH} elements", 0, 1_000, 40),
+    "transpose": Constant("Packing keys for the matrix unit", f"{_EACH} elements", 0, 2_000, 100),
+    "logits": Constant("Finishing and writing logits", f"{_EACH} logits", 0, 60_000, 800),
 }
 _OTHER_MARK = Constant("A stall that the kernel marks", "cycles a mark", 0, 100_000, 500)
 _USUAL = ("exposed", "item", "step", "scores", "merge", "gather")
 # Where the code of a kernel suggests other overheads than the usual ones.
-_CHOSEN: dict[str, tuple[str, ...]] = {}
+_CHOSEN: dict[str, tuple[str, ...]] = {
+    "fa2": ("exposed", "item", "step", "tile", "append", "parts", "merge", "gather"),
+    "fa3": ("exposed", "item", "step", "tile", "gather", "walk", "parts", "vacant"),
+    "fa3-mla": ("exposed", "item", "step", "walk", "parts", "merge", "vacant"),
+    "flashinfer": ("exposed", "item", "step", "tile", "parts"),
+    "flashinfer-hopper": ("exposed", "item"),
+    "flashinfer-mla": ("exposed", "item", "parts", "merge"),
+    "moonmath": ("exposed", "item", "step", "power"),
+    "aiter-v3": ("exposed", "item", "step"),
+    "logits-deepgemm": ("exposed", "item", "step", "logits"),
+    "logits-sme": ("transpose", "scores"),
+    "tt-decode": ("scores", "rescale", "finish", "merge", "merged", "step", "item", "copy"),
+    "tt-decode-2024": ("scores", "step", "merge", "merged", "rescale", "item"),
+    "tt-prefill": ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward", "rescale"),
+    "tt-prefill-2024": ("scores", "rescale"),
+    "flash": ("exposed", "item"),
+    "flash-decode": ("exposed", "item"),
+}
 
 
 def kernel_constant(name: str) -> Constant:
@@ -90,6 +116,7 @@ def chip_constants(chip: Chip) -> dict[str, Constant]:
         "port.request": chip.dram.page is None,
         "port.handover": chip.port.handover is None,
         "dram.dirty": not chip.caches,
+        "clock_droop": chip.noc is not None,  # these chips hold one clock
     }
     return {path: c for path, c in found.items() if not unused.get(path) and _lookup(chip, path) is not _ABSENT}
 

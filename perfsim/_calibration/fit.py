@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import Bounds, minimize
 
 from kernels_ref._formats import Array
 from perfsim._calibration.constants import Constant
@@ -68,7 +68,9 @@ class Fit:
             step = _STEP * constant.typical
             step = -step if self.point[column] + step > constant.high else step
             moved = self.point + step * (np.arange(len(self.point)) == column)
-            rows = [row for row in self.rows if not generation or name in self.timer.uses[row].marks.get(generation, ())]
+            rows = [
+                row for row in self.rows if not generation or name in self.timer.uses[row].marks.get(generation, ())
+            ]
             requests.append(Request(rows, self.values(moved), SMALLEST))
             steps.append(step)
         here, *moved_times = self.timer.time(requests)
@@ -86,16 +88,16 @@ class Fit:
         for round in range(ROUNDS if self.unknowns else 0):
             if round:
                 self.measure_slopes()
-            before = self._loss(self.point, self.predicted)
+            before = self._score(self.point, self.predicted)
             for _ in range(3):
                 trial = self.solve(self.weights, reach)
                 predicted = self.predict(trial, self.rows)
-                if self._loss(trial, predicted) < before:
+                if self._score(trial, predicted) < before:
                     self.point, self.predicted = trial, predicted
                     break
                 reach = min(reach, float(np.abs((trial - self.point) / self._typical).max())) / 3 + 1e-9
             advance()
-            if before - self._loss(self.point, self.predicted) < _ENOUGH_GAIN:
+            if before - self._score(self.point, self.predicted) < _ENOUGH_GAIN:
                 break
 
     def solve(self, weights: Array, reach: float) -> Array:
@@ -107,13 +109,21 @@ class Fit:
         high = np.array([max(u.constant.high, u.start) for u in self.unknowns])
         # A rate acts through its inverse, so the linear model holds only while it changes by a modest factor.
         rates = np.array([u.constant.low > 0 for u in self.unknowns])
-        low, high = np.maximum(low, rates * self.point * 0.65), np.where(rates, np.minimum(high, self.point * 1.6 + 0.1), high)
-        bounds = np.maximum((low - self.point) / typical, -reach) - 1e-12, np.minimum((high - self.point) / typical, reach)
+        low, high = (
+            np.maximum(low, rates * self.point * 0.65),
+            np.where(rates, np.minimum(high, self.point * 1.6 + 0.1), high),
+        )
+        bounds = Bounds(
+            np.maximum((low - self.point) / typical, -reach), np.minimum((high - self.point) / typical, reach)
+        )
+        slopes = self.slopes * typical
 
-        def residuals(step: Array) -> Array:
-            return self._residuals(self.point + step * typical, errors + self.slopes @ (step * typical), weights)
+        def loss(step: Array) -> tuple[float, Array]:
+            value, by_error, by_step = self._loss(self.point + step * typical, errors + slopes @ step, weights)
+            return value, by_error @ slopes + by_step
 
-        step = least_squares(residuals, np.zeros(len(typical)), bounds=bounds, method="dogbox", max_nfev=200).x
+        options = {"ftol": 1e-12, "gtol": 1e-8}
+        step = minimize(loss, np.zeros(len(typical)), jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
         return np.asarray(np.clip(self.point + step * typical, low, high))
 
     def undetermined(self) -> list[Unknown]:
@@ -126,14 +136,11 @@ class Fit:
     def _typical(self) -> Array:
         return np.array([unknown.constant.typical for unknown in self.unknowns])
 
-    def _loss(self, point: Array, predicted: Array) -> float:
-        return float((self._residuals(point, predicted / self.measured - 1, self.weights) ** 2).sum())
+    def _score(self, point: Array, predicted: Array) -> float:
+        return self._loss(point, predicted / self.measured - 1, self.weights)[0]
 
-    def _residuals(self, point: Array, errors: Array, weights: Array) -> Array:
+    def _loss(self, point: Array, errors: Array, weights: Array) -> tuple[float, Array, Array]:
+        """The loss, and its slopes by each error and by a typical step of each unknown."""
         away = (point - [unknown.start for unknown in self.unknowns]) / self._typical
-        return np.concatenate([_softened(errors, _SMOOTH_BELOW) * np.sqrt(weights), _softened(away, 1) * _PULL**0.5])
-
-
-def _softened(values: Array, scale: float) -> Array:
-    """Signed roots of a loss that is quadratic below `scale` and linear above."""
-    return np.asarray(values / np.sqrt(np.hypot(values, scale) + scale))
+        misfit, pull = np.hypot(errors, _SMOOTH_BELOW), np.hypot(away, 1)
+        return float(weights @ misfit + _PULL * pull.sum()), weights * errors / misfit, _PULL * away / pull

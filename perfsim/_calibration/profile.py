@@ -86,3 +86,10 @@ def load_profile(profile: ProfileLike) -> Profile:
     if str(profile).lower() == "datasheet":
         return Profile.parse({"chips": {}})
     return (profile if isinstance(profile, Profile) else Profile.load(profile)).over(_shipped())
+
+
+def sendable(profile: ProfileLike) -> Profile | str | None:
+    """A profile in a form that a process on another machine can load."""
+    if profile is None or isinstance(profile, Profile):
+        return profile
+    return "datasheet" if str(profile).lower() == "datasheet" else Profile.load(profile)

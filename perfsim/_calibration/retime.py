@@ -62,7 +62,10 @@ class _Shard:
             self.kept[row] = recording, case.settings
 
     def time(self, requests: Sequence[Request]) -> list[dict[int, float]]:
-        return [{row: self._microseconds(row, values, budget) for row in rows if row in self.kept} for rows, values, budget in requests]
+        return [
+            {row: self._microseconds(row, values, budget) for row in rows if row in self.kept}
+            for rows, values, budget in requests
+        ]
 
     def _microseconds(self, row: int, values: Values, budget: Budget) -> float:
         recording, settings = self.kept[row]

@@ -10,7 +10,7 @@ import numpy as np
 from hwspecs._errors import InputError
 from hwspecs._files import FilePath, write_text
 from perfsim._calibration.cases import PREDICTED, Measured, Tables, read_cases
-from perfsim._calibration.profile import Profile, ProfileLike, load_profile
+from perfsim._calibration.profile import ProfileLike, sendable
 from perfsim._results.display import Table, format_settings, format_time
 from perfsim._simulate import Progress, simulate
 from perfsim._tables import csv_text
@@ -80,9 +80,13 @@ class Validation:
         if suites := self.suites:
             rows = [[s.suite, f"{s.rows:,}", *(f"{x:.1f}" for x in list(asdict(s).values())[2:])] for s in suites]
             found.append(Table(rows, ["suite", "rows", "mean %", "median %", "90th %", "roofline mean %"]))
-            found.append(Table([_line(p) for p in self.worst], ["worst rows", "case", "measured", "predicted", "error"], 2))
+            found.append(
+                Table([_line(p) for p in self.worst], ["worst rows", "case", "measured", "predicted", "error"], 2)
+            )
         elif predicted := [p for p in self.predictions if p.predicted_us is not None]:
-            found.append(Table([_line(p) for p in predicted[:20]], ["row", "case", "measured", "predicted", "error"], 2))
+            found.append(
+                Table([_line(p) for p in predicted[:20]], ["row", "case", "measured", "predicted", "error"], 2)
+            )
         return found
 
     def __repr__(self) -> str:
@@ -103,7 +107,6 @@ def validate(
 ) -> Validation:
     """Predict each row of some CSV files. A row that cannot be predicted keeps its reason, and the rest go on."""
     cases = read_cases(tables, kernel, hardware)
-    load_profile(profile)
     return Validation(cases.columns, predict_all(cases.rows, profile, jobs, progress), cases.unread)
 
 
@@ -111,8 +114,7 @@ def predict_all(
     cases: Sequence[Measured], profile: ProfileLike, jobs: int | None, progress: Progress | None = None
 ) -> list[Prediction]:
     found: dict[int, Prediction] = {}
-    loaded = profile if profile is None or isinstance(profile, Profile) else load_profile(profile)
-    for index, prediction in each(partial(predict, profile if profile == "datasheet" else loaded), cases, jobs):
+    for index, prediction in each(partial(predict, sendable(profile)), cases, jobs):
         found[index] = prediction
         if progress:
             progress(len(found), len(cases))
@@ -143,7 +145,17 @@ def summarize(predictions: Sequence[Prediction]) -> list[SuiteError]:
 
 
 def _line(p: Prediction) -> list[str]:
-    shape = {name: p.case.workload[name][:24] for name in ("batch", "heads_q", "heads_kv", "seq_q", "seq_kv") if name in p.case.workload}
+    shape: dict[str, str] = {
+        name: p.case.workload[name][:24]
+        for name in ("batch", "heads_q", "heads_kv", "seq_q", "seq_kv")
+        if name in p.case.workload
+    }
     measured = "" if p.case.time_us is None else format_time(p.case.time_us)
     error = "" if p.error_pct is None else f"{p.error_pct:+.1f}%"
-    return [p.case.where, f"{p.case.kernel} {format_settings(shape)}", measured, format_time(p.predicted_us or 0), error]
+    return [
+        p.case.where,
+        f"{p.case.kernel} {format_settings(shape)}",
+        measured,
+        format_time(p.predicted_us or 0),
+        error,
+    ]

@@ -167,7 +167,9 @@ def _skipped_time(queue: dispatch.Queue, skip: Skip | None, work: Array) -> floa
         return 0.0
     own = queue.items
     measured = work[own[skip.window[own]]].sum()
-    return float(work[own[skip.dropped[own]]].sum() * queue.window_time / measured / len(queue.seats)) if measured else 0
+    return (
+        float(work[own[skip.dropped[own]]].sum() * queue.window_time / measured / len(queue.seats)) if measured else 0
+    )
 
 
 def _reads(recording: LaunchRecording, tallies: list[Tally], skip: Skip | None, memory: Memory) -> Tally:
@@ -190,7 +192,9 @@ def _busy(
     for section, times in recording.runs.items():
         for step in section.steps:
             cost = prices[step]
-            softmax = sum(op.amount * n * constants.get(op.name, 0) for op, n in step.work.items() if op.name in _SOFTMAX)
+            softmax = sum(
+                op.amount * n * constants.get(op.name, 0) for op, n in step.work.items() if op.name in _SOFTMAX
+            )
             parts = [*cost.units.items(), ("vector", softmax), ("stall", cost.stall - softmax)]
             for kind, cycles in [*parts, ("core", cost.burst + cost.stall)]:
                 busy[kind] += cycles * times * scale

@@ -106,7 +106,7 @@ class Program:
         self.task, self.skeleton, self.runs = task, skeleton, runs
         self.length = sum([len(run.iterations) for run in runs if run.section.loop])
         self.steps = sum([len(run.iterations) * len(run.steps) for run in runs])
-        self.talks = any([bound.receives or bound.sends for run in runs for bound in run.steps])
+        self.talks = any(bound.receives or bound.sends for run in runs for bound in run.steps)
 
     def walk(self, most: int | None = None) -> Iterator[tuple[Bound, int, int]]:
         """Each step with its iteration and depth. `most` keeps only that many last iterations of a loop."""
@@ -175,7 +175,10 @@ def _steps(ops: list[Op], looped: bool) -> list[Step]:
 
 def _bind(step: Step, slots: list[Any], streams: dict[tuple[Any, ...], int]) -> Bound:
     bound = Bound(step, [], [], [], [])
-    for ops, transfers, messages in ((step.inputs, bound.loads, bound.receives), (step.outputs, bound.stores, bound.sends)):
+    for ops, transfers, messages in (
+        (step.inputs, bound.loads, bound.receives),
+        (step.outputs, bound.stores, bound.sends),
+    ):
         for op in ops:
             if op.kind in ("send", "receive"):
                 messages.append(Message(tuple([slots[slot]._rank for slot in op.slots]), op.amount))

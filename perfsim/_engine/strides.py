@@ -42,16 +42,18 @@ def cut(program: Program, length: int, opening: bool, solo: Solo, prices: dict[S
     done, closed, loaded = 0, False, False
     for run in program.runs:
         looped, span = run.section.loop is not None, run.iterations
-        talks = program.talks and any([bound.receives or (looped and bound.sends) for bound in run.steps])
+        talks = program.talks and any(bound.receives or (looped and bound.sends) for bound in run.steps)
         first = span.start
         while first < span.stop:
             stop = span.stop
             if looped:
                 stop = min(stop, first + (1 if opening and not done else length - done % length))
-            if (talks and strides[-1].work + len(strides[-1].loads)) or (closed and (looped or strides[-1].last_sends)):
-                strides.append(Stride([0.0] * len(fill)))
-                closed = False
-            elif strides[-1].receives or strides[-1].sends:
+            if (
+                (talks and strides[-1].work + len(strides[-1].loads))
+                or (closed and (looped or strides[-1].last_sends))
+                or strides[-1].receives
+                or strides[-1].sends
+            ):
                 strides.append(Stride([0.0] * len(fill)))
                 closed = False
             stride = strides[-1]
@@ -70,14 +72,16 @@ def cut(program: Program, length: int, opening: bool, solo: Solo, prices: dict[S
     return strides
 
 
-def _extend(stride: Stride, run: Run, first: int, stop: int, talks: bool, solo: Solo, prices: dict[Step, Price]) -> None:
+def _extend(
+    stride: Stride, run: Run, first: int, stop: int, talks: bool, solo: Solo, prices: dict[Step, Price]
+) -> None:
     count, looped = stop - first, run.section.loop is not None
     stride.alone = [before + count * period for before, period in zip(stride.alone, solo.period(run), strict=True)]
     left = sum([prices[bound.step].burst + prices[bound.step].stall for bound in run.steps])
     stride.work += count * left
     if talks:
         stride.rounds = count
-    fetches = any([bound.loads for bound in run.steps])
+    fetches = any(bound.loads for bound in run.steps)
     for bound in run.steps:
         price = prices[bound.step]
         work = price.burst + price.stall

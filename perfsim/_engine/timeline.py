@@ -48,9 +48,9 @@ class Timeline:
 
     def add(self, core: int, slot: int, kind: str, start: float, end: float, label: str = "") -> None:
         self.patience -= 1
-        if self.patience < 0:
+        if self.patience < 0 or len(self.spans) >= self.most_spans:
             raise Full
-        if end > start and core in self.cores and len(self.spans) < self.most_spans:
+        if end > start and core in self.cores:
             self.spans.append(Span(core, slot, kind, self._at(start), self._at(end), label))
 
     def message(self, source: int, target: int, start: float, end: float) -> None:

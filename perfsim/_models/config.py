@@ -59,7 +59,9 @@ class _Keys:
         if value is None:
             return None
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most or value % 1:
-            raise InputError(f"{self.where}: {key} is {shown(value)}, but should be a whole number, {least} to {most:,}.")
+            raise InputError(
+                f"{self.where}: {key} is {shown(value)}, but should be a whole number, {least} to {most:,}."
+            )
         return int(value)
 
     def needed(self, key: str, most: int = 2**31) -> int:
@@ -70,7 +72,9 @@ class _Keys:
 
     def number(self, key: str) -> float | None:
         value = self.data.get(key)
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9):
+        if value is not None and (
+            isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9
+        ):
             raise InputError(f"{self.where}: {key} is {shown(value)}, but should be a positive number.")
         return value
 
@@ -118,7 +122,9 @@ def _full_layer(keys: _Keys) -> Layer:
     if width is None:
         width, rest = divmod(keys.needed("hidden_size"), heads)
         if rest:
-            raise InputError(f"{keys.where}: 'head_dim' is missing, and {heads} heads do not divide hidden_size. Add it.")
+            raise InputError(
+                f"{keys.where}: 'head_dim' is missing, and {heads} heads do not divide hidden_size. Add it."
+            )
     scalar = keys.number("query_pre_attn_scalar")
     scale = scalar**-0.5 if scalar else keys.number("attention_multiplier")
     softcap = keys.number("attn_logit_softcapping") or None
@@ -176,7 +182,9 @@ def _layer(keys: _Keys, full: Layer, kind: str, block: Any) -> Layer | str:
         own = _Keys(block["attention"], f"{keys.where}: block_configs")
         if own.data.get("no_op") or own.data.get("replace_with_linear"):
             return "no attention"
-        return replace(full, heads_kv=full.heads_q // own.needed("n_heads_in_group"), window=own.optional("window_length"))
+        return replace(
+            full, heads_kv=full.heads_q // own.needed("n_heads_in_group"), window=own.optional("window_length")
+        )
     if kind in ("full_attention", "attention", "deepseek_sparse_attention"):
         width = keys.optional("global_head_dim")
         layer = replace(full, heads_kv=keys.optional("num_global_key_value_heads") or full.heads_kv)
@@ -187,6 +195,8 @@ def _layer(keys: _Keys, full: Layer, kind: str, block: Any) -> Layer | str:
         return kind[:40].replace("_", " ")
     names = {"heads_q": "num_attention_heads", "heads_kv": "num_key_value_heads", "head_dim_v": "v_head_dim"}
     own_shape: dict[str, Any] = {
-        field: size for field, key in (names | {"head_dim": "head_dim"}).items() if (size := keys.optional(f"swa_{key}"))
+        field: size
+        for field, key in (names | {"head_dim": "head_dim"}).items()
+        if (size := keys.optional(f"swa_{key}"))
     }
     return replace(full, window=keys.needed("sliding_window"), **own_shape)

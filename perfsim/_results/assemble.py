@@ -137,7 +137,9 @@ def _noc(call: Call, chip: Chip) -> NocLoad | None:
         cores=active,
         idle_cores=sorted({(x, y) for x in chip.noc.columns for y in chip.noc.rows} - set(active)),
         banks=list(chip.noc.banks),
-        links=[(net, *a, *b, round(time / call.seconds, 4)) for (net, a, b), time in sorted(busy.items())],
+        links=[
+            (net, a[0], a[1], b[0], b[1], round(time / call.seconds, 4)) for (net, a, b), time in sorted(busy.items())
+        ],
     )
 
 

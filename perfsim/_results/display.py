@@ -89,7 +89,9 @@ def describe_workload(workload: Mapping[str, Any]) -> str:
 
 
 def describe_check(check: Mapping[str, Any]) -> str:
-    verdict = "passed: the output matches the oracle" if check["passed"] else "FAILED: the output differs from the oracle"
+    verdict = (
+        "passed: the output matches the oracle" if check["passed"] else "FAILED: the output differs from the oracle"
+    )
     numbers = {key: "not finite" if value is None else value for key, value in check.items() if key != "passed"}
     return f"{verdict} ({format_settings(numbers)})"
 
@@ -115,7 +117,11 @@ def tables(result: Result) -> list[Table]:
         found.append(Table(rows, ["bytes", *levels]))
     if len(result.stages) > 1:
         rows = [
-            ["  " * (stage.kind == "stage") + stage.name, format_time(stage.time_us), f"{stage.time_us / result.time_us:.0%}"]
+            [
+                "  " * (stage.kind == "stage") + stage.name,
+                format_time(stage.time_us),
+                f"{stage.time_us / result.time_us:.0%}",
+            ]
             for stage in result.stages
         ]
         found.append(Table(rows, ["launch and stage", "time", "share"]))
@@ -129,8 +135,15 @@ def _summary(r: Result) -> list[tuple[str, str]]:
         ("workload", describe_workload(r.workload)),
         ("config", format_settings(r.config)),
         ("plan", format_settings(r.plan)),
-        ("rate", f"{r.tokens_per_s:,.0f} tokens/s, {r.tflops:,.4g} TFLOP/s; the roofline floor is {format_time(r.floor_us)}"),
-        ("work", f"{r.work_items:,} items on {r.cores_active} active cores, {format_bytes(r.scratch_bytes)} of scratchpad each"),
+        (
+            "rate",
+            f"{r.tokens_per_s:,.0f} tokens/s, {r.tflops:,.4g} TFLOP/s; the roofline floor is {format_time(r.floor_us)}",
+        ),
+        (
+            "work",
+            f"{r.work_items:,} items on {r.cores_active} active cores, "
+            f"{format_bytes(r.scratch_bytes)} of scratchpad each",
+        ),
         ("reduction", f"{r.reduction_rounds} rounds, {r.reduction_messages:,} partial results"),
         ("instructions", ", ".join(f"{count:,} {name}" for name, count in r.instructions.items())),
         ("busy", ", ".join(f"{name} {share:.0%}" for name, share in r.utilization.items())),
@@ -150,17 +163,8 @@ def _model(model: Mapping[str, Any]) -> str:
     )
 
 
-def as_rich(result: Result) -> list["RenderableType"]:
-    from rich.text import Text
-
-    parts: list[RenderableType] = [Text(printable(title(result)), style="bold"), Text(printable(result.why))]
-    for table in tables(result):
-        parts += ["", table.rich()]
-    return parts
-
-
 def as_text(result: Result) -> str:
-    return render(*as_rich(result))
+    return "\n\n".join([printable(f"{title(result)}\n{result.why}"), *(table.text() for table in tables(result))])
 
 
 def as_html(result: Result) -> str:

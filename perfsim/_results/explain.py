@@ -52,7 +52,7 @@ def _limiter(launch: LaunchRecording, played: Played, busy: dict[str, float], ch
     pipe_share = min(1.0, busy[pipe] / seconds)
     seated = played.seated * seconds * chip.cores / played.cores  # how long the mean active core holds work
     core_share = min(1.0, played.busy["core"] / (seated or 1))
-    sharers = max(unit.shared_by for unit in chip.units.values() )
+    sharers = max(unit.shared_by for unit in chip.units.values())
     matrix = played.busy["matrix"] * min(sharers, played.cores)
     core_share = max(core_share, min(1.0, matrix / seconds))
 

@@ -57,7 +57,9 @@ def write_trace(timeline: Trace, name: str, path: FilePath) -> None:
     threads: dict[tuple[int, str], int] = {}
     lanes: dict[tuple[int, str], list[int]] = {}
 
-    def add(core: int, track: str, label: str, kind: str, start_us: float, end_us: float, nests: bool) -> dict[str, Any]:
+    def add(
+        core: int, track: str, label: str, kind: str, start_us: float, end_us: float, nests: bool
+    ) -> dict[str, Any]:
         # Whole nanoseconds, which is what Perfetto keeps: otherwise rounding makes neighbours overlap.
         start, end = round(start_us * 1e3), round(end_us * 1e3)
         if not nests:

@@ -1,0 +1,1 @@
+"""Checking formulas and published claims against what kernels do."""

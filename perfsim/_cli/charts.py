@@ -1,0 +1,56 @@
+"""`perfsim plot` and `perfsim report`."""
+
+import os
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from hwspecs._errors import InputError, unknown
+from perfsim._cli.output import remark
+
+Files = Annotated[list[str], Argument(metavar="FILE...", help="Saved results (.json) or sweeps (.csv, .jsonl)")]
+Labels = Annotated[list[str] | None, Option("--label", metavar="TEXT", help="A name for each run, in order")]
+_KINDS = ("roofline", "traffic", "timeline", "noc", "sweep")
+
+
+def plot(
+    kind: Annotated[str, Argument(metavar="KIND", help=", ".join(_KINDS))],
+    files: Files,
+    out: Annotated[str, Option(metavar="FILE.png", help="PNG, SVG or PDF")],
+    title: Annotated[str | None, Option(metavar="TEXT")] = None,
+    labels: Labels = None,
+    x: Annotated[str | None, Option("--x", metavar="COLUMN", help="sweep: what goes across")] = None,
+    y: Annotated[str, Option("--y", metavar="COLUMN", help="sweep: what goes up, or gives the colour")] = "time_us",
+    heatmap: Annotated[bool, Option("--heatmap", help="sweep: a heat map of two varied keys")] = False,
+    cores: Annotated[int, Option(metavar="N", min=1, help="timeline: how many cores to draw")] = 16,
+) -> None:
+    """Draw a chart of saved results or sweeps."""
+    if (kind := kind.lower()) not in _KINDS:
+        raise unknown("chart", kind, _KINDS)
+    if kind in ("timeline", "noc") and len(files) > 1:
+        raise InputError(f"The {kind} chart shows one result, but {len(files)} files are given. Draw each in turn.")
+    os.environ["MPLBACKEND"] = "agg"
+    from perfsim import plot
+    from perfsim._charts import canvas
+
+    canvas.check_chart_path(out)
+    own: dict[str, Any] = {"sweep": {"x": x, "y": y, "heatmap": heatmap}, "timeline": {"cores": cores}, "noc": {}}
+    ax = getattr(plot, kind)(files, **own.get(kind, {"labels": labels}))
+    if title is not None:
+        ax.set_title(canvas.text(title, 200))
+    canvas.save(ax, out)
+    remark(f"Wrote {out}.")
+
+
+def report(
+    files: Files,
+    out: Annotated[str, Option(metavar="FILE.html")],
+    title: Annotated[str, Option(metavar="TEXT")] = "perfsim report",
+    labels: Labels = None,
+) -> None:
+    """Write one self-contained HTML page of saved results or sweeps, with their charts."""
+    os.environ["MPLBACKEND"] = "agg"
+    from perfsim._charts.report import report
+
+    report(files, out, title=title, labels=labels)
+    remark(f"Wrote {out}.")

@@ -1,0 +1,111 @@
+"""`perfsim sweep` and `perfsim tune`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from hwspecs._files import check_writable, write_text
+from kernels_ref._registry import load_kernel
+from perfsim._cli import options
+from perfsim._cli.options import ChipSets, Hardware, Jobs, Json, KernelName, ProfileFile, Sets, Varies
+from perfsim._cli.output import progress_bar, show, show_json
+from perfsim._results.result import to_json
+from perfsim._tables import parse_settings
+
+
+@options.with_workload()
+def sweep(
+    kernels: Annotated[list[str], Argument(metavar="KERNEL...", help="One or more names, or FILE.py:NAME")],
+    workload: dict[str, Any],
+    hardware: Annotated[list[str] | None, Option("--hw", "--hardware", metavar="A,B", help="One or more chips")] = None,
+    vary: Varies = None,
+    sets: Sets = None,
+    chip_sets: ChipSets = None,
+    baseline: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Add the speed-up over this value")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE.csv", help="CSV or .jsonl; a stopped sweep resumes from it")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Start afresh, whatever the file holds")] = False,
+    jobs: Jobs = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster")] = None,
+    profile: ProfileFile = None,
+    exact: Annotated[bool, Option("--exact", help="Play every tile operation")] = False,
+    json: Json = False,
+) -> None:
+    """Simulate a grid over workload, config and chip fields, kernels and chips."""
+    from perfsim._explore.sweep import sweep
+
+    with progress_bar("Sweeping") as progress:
+        rows = sweep(
+            ",".join(kernels),
+            ",".join(hardware) if hardware else None,
+            workload,
+            parse_settings(sets or ()),
+            vary=options.axes(vary),
+            chip_changes=options.chip_changes(chip_sets),
+            baseline={k: v.strip("\"'") for k, v in parse_settings(baseline or (), "--baseline").items()},
+            out=out,
+            overwrite=overwrite,
+            jobs=jobs,
+            scheduler=scheduler,
+            profile=profile,
+            exact=exact,
+            progress=progress,
+        )
+    if json:
+        show_json(list(rows))
+        return
+    refused = [row["error"] for row in rows if row["error"]]
+    summary = f"{len(rows):,} points, {len(refused):,} refused" + (f"; saved in {out}." if out else ".")
+    show(rows.table(), summary + (f"\nThe first refusal: {refused[0]}" if refused else ""))
+
+
+@options.with_workload()
+def tune(
+    kernel: KernelName,
+    workload: dict[str, Any],
+    hardware: Hardware = None,
+    sets: Sets = None,
+    vary: Varies = None,
+    include: Annotated[
+        list[str] | None,
+        Option(metavar="KEY", help="Also tune a key that changes the numbers, or that the vendor does not ship"),
+    ] = None,
+    top: Annotated[int, Option(metavar="N", help="How many configs to show")] = 5,
+    chip_sets: ChipSets = None,
+    profile: ProfileFile = None,
+    jobs: Jobs = None,
+    out: Annotated[str | None, Option(metavar="FILE.json", help="Save the results, for `plot` and `report`")] = None,
+    json: Json = False,
+) -> None:
+    """Find the fastest configs. Keys given with --set stay fixed; with --vary, one config serves all those shapes."""
+    from perfsim._explore.tune import tune
+
+    found = load_kernel(kernel)
+    if out is not None:
+        check_writable(out)
+    with progress_bar("Tuning") as progress:
+        best = tune(
+            found,
+            options.chip(hardware, found.home, chip_sets),
+            workload,
+            parse_settings(sets or ()),
+            vary=options.axes(vary),
+            include=[key for keys in include or () for key in keys.split(",")],
+            top=top,
+            jobs=jobs,
+            profile=profile,
+            progress=progress,
+        )
+    listed = [result.to_dict() for result in best]
+    if out is not None:
+        write_text(out, to_json(listed) + "\n")
+    if json:
+        show_json(listed)
+    else:
+        first = best.best
+        show(
+            f"{first.kernel} on {first.hardware} ({first.basis})",
+            best.table(),
+            f"{best.summary()}\nIn the best: {first.why}",
+        )

@@ -1,0 +1,130 @@
+"""`perfsim run` and `perfsim exec`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from hwspecs._errors import InputError
+from hwspecs._files import check_writable
+from kernels_ref._executor import arrays
+from kernels_ref._executor.execute import execute as compute
+from kernels_ref._registry import is_built_in, load_kernel
+from kernels_ref._workload import parse_lengths
+from perfsim._case import read_case
+from perfsim._cli import options
+from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
+from perfsim._cli.output import progress_bar, remark, show, show_json
+from perfsim._results import display
+from perfsim._tables import parse_settings
+
+Check = Annotated[bool, Option("--check", help="Compute the output too, and compare it with the float64 oracle")]
+_KEPT_SPANS = 3_000
+
+
+@options.with_workload()
+def run(
+    kernel: KernelName,
+    workload: dict[str, Any],
+    hardware: Hardware = None,
+    sets: Sets = None,
+    chip_sets: ChipSets = None,
+    profile: ProfileFile = None,
+    exact: Annotated[bool, Option("--exact", help="Play every tile operation")] = False,
+    check: Check = False,
+    inputs: Inputs = None,
+    seed: Seed = 0,
+    trace: Annotated[str | None, Option(metavar="FILE.json", help="Write a timeline that Perfetto opens")] = None,
+    trace_cores: Annotated[str | None, Option(metavar="A,B,C", help="The cores to trace")] = None,
+    timeline: Annotated[bool, Option("--timeline", help="Keep the timeline in the saved result")] = False,
+    out: Annotated[str | None, Option(metavar="FILE.json", help="Save the result, for `plot` and `report`")] = None,
+    json: Json = False,
+) -> None:
+    """Simulate one call: time, traffic, and what limits it."""
+    from perfsim._simulate import simulate, timeline_of
+
+    found = load_kernel(kernel)
+    chip = options.chip(hardware, found.home, chip_sets)
+    if out is not None:
+        check_writable(out)
+    if trace_cores and not (trace or timeline):
+        raise InputError("--trace-cores chooses the cores of a timeline. Add --trace FILE.json.")
+    cores = parse_lengths(trace_cores.replace(",", "|") + "|" + trace_cores.split(",")[0]) if trace_cores else None
+    with progress_bar("Simulating") as progress:
+        result = simulate(
+            found,
+            chip,
+            workload,
+            parse_settings(sets or ()),
+            profile=profile,
+            exact=exact,
+            check=check,
+            inputs=inputs,
+            seed=seed,
+            timeline=cores if isinstance(cores, tuple) else timeline,
+            trace=trace,
+            progress=progress,
+        )
+    if not timeline:
+        # A saved result never runs a kernel file, so it takes the start of its timeline along.
+        kept = None if is_built_in(found) or not (out or json) else timeline_of(result, found, _KEPT_SPANS)
+        result = result.model_copy(update={"timeline": kept})
+    if out is not None:
+        result.save(out)
+    if json:
+        show_json(result.to_dict())
+        for note in result.notes:
+            remark(note)
+    else:
+        show(f"{display.title(result)}\n{result.why}", *display.tables(result))
+    if result.check and not result.check["passed"]:
+        options.fail()
+
+
+@options.with_workload(measurement=False)
+def execute(
+    kernel: KernelName,
+    workload: dict[str, Any],
+    hardware: Hardware = None,
+    sets: Sets = None,
+    chip_sets: ChipSets = None,
+    check: Check = False,
+    inputs: Inputs = None,
+    seed: Seed = 0,
+    out: Annotated[str | None, Option(metavar="FILE.npz", help="Save the output, as the array `out`")] = None,
+    save_inputs: Annotated[str | None, Option(metavar="FILE.npz", help="Save the inputs, as a template")] = None,
+    backend: Annotated[str, Option(metavar="NAME", help="numpy, or another that the kernel has")] = "numpy",
+    json: Json = False,
+) -> None:
+    """Run a kernel's numbers on the CPU, with the tiles that it would use on the chip."""
+    found = load_kernel(kernel)
+    for path in filter(None, (out, save_inputs)):
+        check_writable(path)
+    fields = read_case(found, workload).fields()
+    chip = options.chip(hardware, found.home, chip_sets)
+    config = parse_settings(sets or ())
+    done = compute(found, fields, config=config, hardware=chip, inputs=inputs, check=check, backend=backend, seed=seed)
+    if save_inputs is not None:
+        given = {name: getattr(done.workload, name) for name in ("dtype", "kv_dtype", "layout", "latent")}
+        arrays.write_arrays(save_inputs, done.inputs, done.workload.parse(given | fields))
+    if out is not None:
+        arrays.write_arrays(out, {"out": done.output})
+    verdict, gflops = done.check and done.check.to_dict(), done.flops / max(done.seconds, 1e-9) / 1e9
+    shapes = done.workload.model_dump(mode="json")
+    if json:
+        about = {"schema": 1, "kernel": done.kernel, "hardware": done.hardware, "backend": done.backend}
+        about |= {"workload": shapes, "config": done.config, "output_shape": list(done.output.shape)}
+        show_json(about | {"wall_time_s": done.seconds, "flops": done.flops, "gflops": gflops, "check": verdict})
+    else:
+        rows = [
+            ("workload", display.describe_workload(shapes)),
+            ("config", f"{display.format_settings(done.config)} (as on {done.hardware})"),
+            ("output", f"{list(done.output.shape)}" + (f", saved in {out}" if out else "")),
+            *([("check", display.describe_check(verdict))] if verdict else []),
+        ]
+        wall = display.format_time(1e6 * done.seconds)
+        show(
+            f"{done.kernel} on this CPU ({done.backend}): {wall} of wall time, {gflops:,.3g} GFLOP/s",
+            display.Table(rows),
+        )
+    if verdict and not verdict["passed"]:
+        options.fail()

@@ -1,0 +1,1 @@
+"""Many calls at once: grids, sweeps and the tuner."""
