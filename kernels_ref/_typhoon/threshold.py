@@ -6,14 +6,18 @@ This is the host's rule of thumb for choosing a form. No predicted time comes fr
 import math
 from collections import defaultdict
 
+import numpy as np
+
 from hwspecs._chip import Chip
 from kernels_ref._counts import native_products
+from kernels_ref._formats import Array
 from kernels_ref._kernels._nvidia import GpuConfig, GpuTiling
 from kernels_ref._language.recorder import Loop
 from kernels_ref._language.skeleton import Studio
 from kernels_ref._problems.mla import Mla
 from kernels_ref._typhoon.dataflow import Dataflow
-from kernels_ref._typhoon.stages import absorb_tiling, crosses_memory, sample
+from kernels_ref._typhoon.stages import absorb_tiling, crosses_memory, queue_lengths, sample
+from kernels_ref._workload import MAX_BATCH
 
 # Stage 1, the merge of its splits and the combination. Each fetches Q or a tile, and then waits for its stores.
 _EXTRA_LAUNCHES = 3
@@ -42,9 +46,9 @@ def threshold_batch(problem: Mla, chip: Chip, common: int, private_prefix: bool)
     tiles = sum(tiling.tiles(lengths) * len(each) for lengths, each in sequences.items()) / batch
 
     # What absorb spends on the prefix for each sequence, and what stage 1 spends for each and once.
-    absorbing = common * tiles * _step_seconds(tiling, chip) / tiling.tile_kv / chip.cores
-    if private_prefix:
-        absorbing = max(absorbing, problem.kv.bytes(common, problem.kv.shape[3]) / bandwidth)
+    absorbing = common * tiles * _seconds_a_key(tiling, chip) / chip.cores
+    fetches = int(private_prefix) if chip.caches else tiles  # with no cache, every tile goes to DRAM
+    absorbing = max(absorbing, fetches * problem.kv.bytes(common, problem.kv.shape[3]) / bandwidth)
     each = (problem.q.size + 3 * problem.out.size) / batch / bandwidth
     launch = (chip.overheads.next_launch or chip.overheads.launch) + _LATENCIES_A_LAUNCH * chip.dram.latency
     once = expanded_bytes(problem, common) / bandwidth + _EXTRA_LAUNCHES * launch
@@ -52,11 +56,25 @@ def threshold_batch(problem: Mla, chip: Chip, common: int, private_prefix: bool)
     computing = common * problem.tokens / batch * 2 * w.heads_q * (problem.q.shape[3] + w.head_dim_v)
     if absorbing <= each + computing / chip.peak_flops(w.dtype):
         return None
-    return math.ceil(once / (absorbing - each))
+    even = math.ceil(once / (absorbing - each))
+    if not crosses_memory(chip) or even > MAX_BATCH:
+        return even
+
+    # FlashMLA loads all cores evenly. CATLASS runs whole waves, so one more request can tip the balance.
+    batches = np.arange(1, even + 1)
+    own = absorb_tiling(Dataflow(problem, chip, common).absorb(private_prefix), GpuConfig(), chip)
+    saved = _queue_seconds(tiling, chip, batches / batch) - _queue_seconds(own, chip, batches / batch)
+    return int(batches[saved >= once + each * batches].min(initial=even))
 
 
-def _step_seconds(tiling: GpuTiling, chip: Chip) -> float:
-    """One block of keys on one core, from the operations that the body records."""
+def _queue_seconds(tiling: GpuTiling, chip: Chip, copies: Array) -> Array:
+    """A queued stage, for each multiple of the batch."""
+    pace = _seconds_a_key(tiling, chip) if tiling.problem.sequences else 0.0
+    return np.asarray(queue_lengths(tiling, chip.cores, copies).min(axis=1) * pace)
+
+
+def _seconds_a_key(tiling: GpuTiling, chip: Chip) -> float:
+    """One key against one tile of queries on one core, from the operations that the body records."""
     loop = next(part for part in Studio().record(sample(tiling)).skeleton.parts if isinstance(part, Loop))
     scratchpad = sum(m.bandwidth or 0 for m in chip.memories.values() if m.holds == "scratch") or math.inf
     busy: dict[str, float] = defaultdict(float)
@@ -68,5 +86,5 @@ def _step_seconds(tiling: GpuTiling, chip: Chip) -> float:
         if op.kind == "matmul":
             busy["operands"] += op.amount / scratchpad + op.handed / (chip.port.handover or math.inf)
     total, largest = sum(busy.values()), max(busy.values())
-    # Units that share a memory hide about half of each other's work. Through global memory they take turns.
-    return (total if crosses_memory(chip) else (total + largest) / 2) / chip.clock
+    # Units that share a memory hide about half of each other's work. Through global memory, they take turns.
+    return (total if crosses_memory(chip) else (total + largest) / 2) / chip.clock / tiling.tile_kv

@@ -10,6 +10,7 @@ from kernels_ref._api.mla import mla
 from kernels_ref._counts import count, reduction_rounds
 from kernels_ref._executor.run import compute
 from kernels_ref._schedule import schedule
+from perfsim import simulate
 
 KERNEL = load_kernel("typhoon-mla")
 CHIPS = sorted(path.stem for path in Path(hwspecs.__file__).parent.glob("chips/*.toml"))
@@ -216,3 +217,13 @@ def test_refusals(workload, config, message):
 def test_bad_arrays_are_explained(change, message, arrays):
     with pytest.raises(InputError, match=message):
         mla(**arrays | change)
+
+
+@pytest.mark.parametrize(("chip", "heads"), [("ascend-910b", 128), ("ascend-910b", 64), ("h100", 64)])
+def test_auto_is_within_a_tenth_of_the_better_form(chip, heads):
+    workload = {"heads_q": heads, "shared_prefix": 4759, "own_tokens": 312}
+    threshold = planned(workload, chip=chip).plan.facts["threshold_batch"]
+    for batch in (threshold - 1, threshold):  # a wrong threshold shows most on either side of itself
+        auto = simulate(KERNEL, chip, workload | {"batch": batch})
+        other = {"absorb": "typhoon", "typhoon": "absorb"}[auto.config["form"]]
+        assert auto.time_us <= 1.1 * simulate(KERNEL, chip, workload | {"batch": batch}, {"form": other}).time_us
