@@ -1,9 +1,9 @@
 """Number formats, bit-exact. Values stay in float32 (float64 for fp64), rounded onto the format's grid."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator
@@ -26,8 +26,15 @@ class Format:
     bits: int
     digits: int
     smallest: float
-    dtype: Any
+    numpy_name: str
     block: bool = False
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type that holds it."""
+        if not hasattr(np, self.numpy_name):
+            import ml_dtypes  # noqa: F401  It registers its types, and is slow to import.
+        return np.dtype(self.numpy_name)
 
     @property
     def roundoff(self) -> float:
@@ -50,13 +57,13 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("fp64", 64, 53, 2.0**-1022, np.float64),
-        Format("fp32", 32, 24, 2.0**-126, np.float32),
-        Format("fp16", 16, 11, 2.0**-24, np.float16),
-        Format("bf16", 16, 8, 2.0**-126, ml_dtypes.bfloat16),
-        Format("fp8", 8, 4, 2.0**-9, ml_dtypes.float8_e4m3fn),
-        Format("bfp8", 8, 7, 2.0**-126, np.float32, block=True),
-        Format("bfp4", 4, 3, 2.0**-126, np.float32, block=True),
+        Format("fp64", 64, 53, 2.0**-1022, "float64"),
+        Format("fp32", 32, 24, 2.0**-126, "float32"),
+        Format("fp16", 16, 11, 2.0**-24, "float16"),
+        Format("bf16", 16, 8, 2.0**-126, "bfloat16"),
+        Format("fp8", 8, 4, 2.0**-9, "float8_e4m3fn"),
+        Format("bfp8", 8, 7, 2.0**-126, "float32", block=True),
+        Format("bfp4", 4, 3, 2.0**-126, "float32", block=True),
     )
 }
 _SPELLINGS = {
@@ -101,7 +108,7 @@ def quantize(values: Array, format: str, rounding: Rounding = "rtne") -> Array:
 
 def _bfloat16(values: Array, rounding: Rounding) -> Array:
     if rounding == "rtne":
-        rounded = values.astype(ml_dtypes.bfloat16).astype(np.float32)
+        rounded = values.astype(FORMATS["bf16"].dtype).astype(np.float32)
     else:
         half = np.uint32(0x8000 if rounding == "rtna" else 0)
         rounded = ((values.view(np.uint32) + half) & np.uint32(0xFFFF0000)).view(np.float32)

@@ -23,7 +23,7 @@ _MAX_ARRAYS = 64
 _UNSHAPED = ("kv_dtype", "causal", "window", "scale", "softcap", "layout", "latent", "max_model_len")
 
 # NumPy's file format has no name for these types: it keeps their bytes, and they are told apart by size.
-_UNNAMED = {2: FORMATS["bf16"].dtype, 1: FORMATS["fp8"].dtype}
+_UNNAMED = {2: FORMATS["bf16"], 1: FORMATS["fp8"]}
 
 
 def read_arrays(path: FilePath) -> Arrays:
@@ -68,7 +68,7 @@ def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], pat
 
 
 def _typed(array: Array) -> Array:
-    return array.view(_UNNAMED[array.itemsize]) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
+    return array.view(_UNNAMED[array.itemsize].dtype) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
 
 
 def write_arrays(path: FilePath, arrays: Mapping[str, Array], workload: Workload | None = None) -> None:
@@ -76,7 +76,7 @@ def write_arrays(path: FilePath, arrays: Mapping[str, Array], workload: Workload
 
     What arrays cannot say of their `workload` goes in the archive's comment, which NumPy ignores.
     """
-    named: dict[str, Any] = {n: a.astype(np.float32) if a.dtype in _UNNAMED.values() else a for n, a in arrays.items()}
+    named: dict[str, Any] = {n: a.astype(np.float32) if _is_narrow(a) else a for n, a in arrays.items()}
     with writing(path) as draft, draft.open("wb") as file:
         if Path(path).suffix.lower() == ".npy" and len(named) == 1:
             np.save(file, next(iter(named.values())), allow_pickle=False)
@@ -152,6 +152,10 @@ def _numeric(name: object, given: Any) -> Array:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"'{name}' cannot be read as an array ({error}). Pass a NumPy array.") from None
-    if array.dtype.kind not in "fiu" and array.dtype not in _UNNAMED.values():
+    if array.dtype.kind not in "fiu" and not _is_narrow(array):
         raise InputError(f"'{name}' holds {array.dtype}, but should hold real numbers.")
     return array
+
+
+def _is_narrow(array: Array) -> bool:
+    return any(array.dtype.name == format.numpy_name for format in _UNNAMED.values())

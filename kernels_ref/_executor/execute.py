@@ -64,6 +64,7 @@ def execute(
     planned = schedule(found, problem, config, load_chip(hardware or found.home))
     check_work(planned)
     arrays = generate(problem, seed) if arrays is None else arrays
+    native(np.zeros(1), problem.output_format)  # so that loading a number type is not timed
     start = time.perf_counter()
     output = compute(planned, arrays)[0] if backend == "numpy" else found.backends[backend](problem, arrays)
     seconds = time.perf_counter() - start

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from hwspecs._errors import Refusal
@@ -148,5 +147,6 @@ def refuse_fields(workload: Workload, names: tuple[str, ...], who: str) -> None:
 def native(values: Array, format: str) -> Array:
     """Values as the NumPy type that holds a format."""
     if format == "bf16":  # a cast would rewrite the bits of a NaN
-        return np.asarray(quantize(values, format).view(np.uint32) >> 16, np.uint16).view(ml_dtypes.bfloat16)
+        bits: Array = (quantize(values, format).view(np.uint32) >> 16).astype(np.uint16)
+        return bits.view(FORMATS[format].dtype)
     return values.astype(FORMATS[format].dtype)

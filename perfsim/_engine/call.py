@@ -74,7 +74,7 @@ def _left_behind(
     wanted: dict[str, int] = {}
     for launch in reversed(recording.launches[number + 1 :]):
         wanted |= {name: launch.distinct[name] for name in launch.counts.read}
-    streams = {stream for stream, name in memory.streams.items() if name in wanted}
+    streams = {stream for stream, name in done.streams.items() if name in wanted}
     shares = {name: list(warm) for name in wanted}
     for level, (spec, copies) in enumerate(zip(chip.caches.values(), memory.caches, strict=True)):
         if spec.flushed:
@@ -82,7 +82,7 @@ def _left_behind(
         held = dict.fromkeys(wanted, 0.0)
         for copy in copies if streams else ():
             for stream, size in copy.resident(streams).items():
-                held[memory.streams[stream]] += size / spec.domains  # a reader sees one copy only
+                held[done.streams[stream]] += size / spec.domains  # a reader sees one copy only
         survives = hit_share(spec, sum(done.distinct.values()) / spec.domains)
         for name, size in wanted.items():
             shares[name][level] = max(warm[level], priors[name][level] * survives, min(1, held[name] / max(1, size)))

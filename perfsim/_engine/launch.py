@@ -29,13 +29,13 @@ class Budget:
 
     exact_steps: float
     strides: int = 0
-    """For the whole launch; but an item is always at least one."""
+    """For the whole launch, though an item is always at least one. With none, waves are skipped roughly too."""
     strides_an_item: int = 1
     """For the longest item, if `strides` allows."""
 
 
 EXACT = Budget(exact_steps=np.inf)
-FOLDED = Budget(exact_steps=3_000, strides=8_000, strides_an_item=8)
+FOLDED = Budget(exact_steps=3_000, strides=3_000, strides_an_item=8)
 SMALLEST = Budget(exact_steps=0)
 # Marks whose price is for vector work that the counted operations miss, as opposed to waiting.
 _SOFTMAX = ("scores", "rescale")
@@ -98,7 +98,7 @@ def play_launch(
     if recording.steps <= budget.exact_steps:
         player = Player(memory, prices, resident, timeline)
     else:
-        skip = find_skip(launch.items, programs, slots, len(queues), bool(chip.caches))
+        skip = find_skip(launch.items, programs, slots, len(queues), bool(chip.caches), rough=not budget.strides)
         player = Strider(memory, prices, resident, _stride_length(recording, skip, budget))
     tallies = dispatch.run(player, scheduled, programs, queues, skip, progress)
 
@@ -196,7 +196,7 @@ def _busy(
                 op.amount * n * constants.get(op.name, 0) for op, n in step.work.items() if op.name in _SOFTMAX
             )
             parts = [*cost.units.items(), ("vector", softmax), ("stall", cost.stall - softmax)]
-            for kind, cycles in [*parts, ("core", cost.burst + cost.stall)]:
+            for kind, cycles in [*parts, ("core", cost.cycles)]:
                 busy[kind] += cycles * times * scale
             for stage, cycles in cost.stages.items():
                 stages[stage] += cycles * times * scale

@@ -1,15 +1,17 @@
 """The way from a core to DRAM: its port, the NoC, the caches and DRAM, each a pipe with a next free time."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from perfsim._engine.caches import Cache, Visit
-from perfsim._engine.machine import Machine
+from perfsim._engine.machine import Fetch, Machine
 from perfsim._engine.network import Links
 from perfsim._engine.program import Transfer
 
 # By tensor: the bytes of reads that reach each level.
 Tally = dict[str, list[float]]
+# A load, the positions that it covers, how many times over, and what fetching its tiles takes.
+Read = tuple[Transfer, int, int, int, Fetch]
 
 
 class Demand:
@@ -33,7 +35,7 @@ class Memory:
         self.caches = [[Cache(spec) for _ in range(spec.domains)] for spec in machine.chip.caches.values()]
         self.drained = 0.0
         """When the last store has landed."""
-        self.streams: dict[int, str] = {}
+        self._caches_of = [[copies[core % len(copies)] for copies in self.caches] for core in range(machine.chip.cores)]
         self._priors = priors
         self._dram_free = 0.0
         self._reading = [0.0] * machine.chip.cores
@@ -44,59 +46,42 @@ class Memory:
         return defaultdict(lambda: [0.0] * self.levels)
 
     def look(
-        self,
-        core: int,
-        item: tuple[int, int],
-        transfer: Transfer,
-        first: int,
-        stop: int,
-        visit: Visit,
-        demand: Demand,
-        tally: Tally,
+        self, core: int, item: tuple[int, int], reads: Iterable[Read], visit: Visit, demand: Demand, tally: Tally
     ) -> None:
-        """Find which level serves some iterations of a load, and add them to `demand`."""
-        name, stream, place, low, step, high, unit, shared, shape = transfer
-        repeats = 1
-        if step:
-            low, high = low + first * step, min(low + stop * step, high)
-        else:
-            repeats = stop - first
-        size = (high - low) * unit * repeats
-        if size <= 0:
-            return
-        port, wire, camping, _ = self.machine.fetch(shape)
-        reach, counted = demand.reach, tally[name]
-        left, level = size, 0
-        if self.caches:
-            sequence, head = place.slab(*item)
-            prior = self._priors[name]
-            self.streams[stream] = name
-            for copies in self.caches:
-                cache = copies[core % len(copies)]
-                if shared <= low:
-                    missed = cache.touch((stream, sequence, head), low, high, unit, visit, prior[level])
-                else:
-                    edge = min(shared, high)
-                    missed = cache.touch((stream, -1, head), low, edge, unit, visit, prior[level]) * (edge - low)
-                    if edge < high:
-                        own = cache.touch((stream, sequence, head), edge, high, unit, visit, prior[level])
-                        missed += own * (high - edge)
-                    missed /= high - low
+        """Find which level serves each of some reads, and add them to `demand`."""
+        reach, caches = demand.reach, self._caches_of[core]
+        for transfer, low, high, repeats, (port, wire, camping, _) in reads:
+            name, stream, place, _, _, _, unit, shared, _ = transfer
+            left = once = (high - low) * unit
+            left *= repeats
+            demand.wire += left * wire
+            counted, level = tally[name], 0
+            if caches:
+                key, prior = (stream, *place.slab(*item)), self._priors[name]
+                for cache in caches:
+                    if shared <= low:
+                        onward = once * cache.touch(key, low, high, unit, visit, prior[level])
+                    else:
+                        edge = min(shared, high)
+                        missed = cache.touch((stream, -1, key[2]), low, edge, unit, visit, prior[level]) * (edge - low)
+                        if edge < high:
+                            missed += cache.touch(key, edge, high, unit, visit, prior[level]) * (high - edge)
+                        onward = missed * unit
+                    reach[level] += left
+                    counted[level] += left
+                    if onward < left:
+                        demand.port += (left - onward) * port[level]
+                        left = onward
+                    level += 1
+                    if left <= 0:
+                        break
+            if left > 0:
                 reach[level] += left
                 counted[level] += left
-                onward = min(left, size * missed / repeats)
-                demand.port += (left - onward) * port[level]
-                left, level = onward, level + 1
-                if left <= 0:
-                    break
-        if left > 0:
-            reach[level] += left
-            counted[level] += left
-            demand.port += left * port[level]
-        demand.wire += size * wire
-        if camping and core not in self._camped:
-            self._camped.add(core)
-            demand.camping += camping
+                demand.port += left * port[level]
+            if camping and core not in self._camped:
+                self._camped.add(core)
+                demand.camping += camping
 
     def serve(self, core: int, now: float, demand: Demand) -> tuple[float, float]:
         """Reserve the pipes. Returns when the core's port is done, and when the shared pipes are."""
@@ -109,10 +94,14 @@ class Memory:
     def load(self, core: int, item: tuple[int, int], transfer: Transfer, at: int, now: float, tally: Tally) -> float:
         """When one iteration of a load, issued now, has arrived."""
         visit, demand = Visit(now), Demand(self.levels)
-        self.look(core, item, transfer, at, at + 1, visit, demand, tally)
+        low, high = transfer.span(at, at + 1)
+        if high <= low:
+            return now
+        fetch = self.machine.fetch(transfer.shape)
+        self.look(core, item, ((transfer, low, high, 1, fetch),), visit, demand, tally)
         port, shared = self.serve(core, now, demand)
         latency = self.blend(demand, self.machine.latency)
-        if transfer.shape.open_limit and self.machine.fetch(transfer.shape).waits:
+        if fetch.waits:
             port -= latency
         visit.ready = visit.end = max(visit.ready, shared + latency)
         return max(visit.ready, port + latency)
@@ -123,10 +112,8 @@ class Memory:
         if size <= 0:
             return now
         machine = self.machine
-        for copies in self.caches:
-            cache = copies[core % len(copies)]
+        for cache in self._caches_of[core]:
             if transfer.tensor in self._priors:  # something reads it
-                self.streams[transfer.stream] = transfer.tensor
                 key = (transfer.stream, *transfer.place.slab(*item))
                 cache.touch(key, *transfer.span(first, stop), transfer.unit, Visit(now), 0.0)
             else:
@@ -159,9 +146,8 @@ class Memory:
 
     def _through(self, core: int, now: float, reach: list[float], camping: float) -> float:
         pipe, done = self.machine.pipe, now
-        for level, copies in enumerate(self.caches):
+        for level, cache in enumerate(self._caches_of[core]):
             if reach[level]:
-                cache = copies[core % len(copies)]
                 cache.free = (cache.free if cache.free > now else now) + reach[level] * pipe[level]
                 if cache.free > done:
                     done = cache.free

@@ -21,6 +21,8 @@ class Price(NamedTuple):
 
     burst: float
     stall: float
+    cycles: float
+    """Both together."""
     shared: float
     """On a unit that several cores share."""
     units: dict[str, float]
@@ -50,9 +52,9 @@ def price(sections: Iterable[Section], chip: Chip, constants: Constants, overlap
         total, largest = sum(busy.values()), max(busy.values(), default=0)
         kept = (largest + exposed * (total - largest)) / total if total else 1.0
         for step, part in zip(section.steps, serial, strict=True):
-            scale = (part.burst * kept + part.stall) / (part.burst + part.stall or 1)
-            stages = {name: cycles * scale for name, cycles in part.stages.items()}
-            prices[step] = Price(part.burst * kept, part.stall, part.shared, part.units, stages)
+            whole = part.burst * kept + part.stall
+            stages = {name: cycles * whole / (part.cycles or 1) for name, cycles in part.stages.items()}
+            prices[step] = Price(part.burst * kept, part.stall, whole, part.shared, part.units, stages)
     return prices
 
 
@@ -93,7 +95,8 @@ class _Tariff:
                             units[unit] += times * size / width
                             cycles += times * size / width
             stages[op.stage] += cycles
-        return Price(sum(units.values()), stall, shared, units, stages)
+        burst = sum(units.values())
+        return Price(burst, stall, burst + stall, shared, units, stages)
 
     def _rate(self, *key: str) -> tuple[str, float, bool]:
         operation, format, mode = key

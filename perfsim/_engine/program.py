@@ -117,8 +117,8 @@ class Program:
                     yield bound, iteration, depth
 
 
-def lower(tasks: list[Recorded]) -> list[Program]:
-    """The program of each task of a launch."""
+def lower(tasks: list[Recorded]) -> tuple[list[Program], dict[int, str]]:
+    """The program of each task of a launch, and the tensor of each stream."""
     outlines: dict[Skeleton, list[Section]] = {}
     streams: dict[tuple[Any, ...], int] = {}
     programs = []
@@ -134,7 +134,7 @@ def lower(tasks: list[Recorded]) -> list[Program]:
             for section in outlines[skeleton]
         ]
         programs.append(Program(task, skeleton, runs))
-    return programs
+    return programs, {stream: key[0] for key, stream in streams.items()}
 
 
 def _sections(skeleton: Skeleton) -> list[Section]:

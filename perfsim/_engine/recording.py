@@ -9,7 +9,7 @@ import numpy as np
 from kernels_ref._counts import Counts, count, reduction_rounds
 from kernels_ref._formats import FORMATS, Array
 from kernels_ref._schedule import Schedule, Scheduled
-from perfsim._engine.program import Program, Section, lower
+from perfsim._engine.program import Section, lower
 
 
 class LaunchRecording:
@@ -17,7 +17,7 @@ class LaunchRecording:
 
     def __init__(self, scheduled: Scheduled, counts: Counts, generation: str) -> None:
         self.scheduled, self.counts, self.generation = scheduled, counts, generation
-        self.programs: list[Program] = lower(scheduled.tasks)
+        self.programs, self.streams = lower(scheduled.tasks)
         self.repeats: Array = np.bincount(scheduled.launch.items.task, minlength=len(self.programs))
         self.lengths: Array = np.array([program.length for program in self.programs])
         self.steps = int(self.repeats @ np.array([program.steps for program in self.programs]))

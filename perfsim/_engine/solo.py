@@ -19,9 +19,10 @@ class Solo:
     def period(self, run: Run) -> list[float]:
         """One iteration in the steady state: bound by the core, by its port, or by a buffer's round trip."""
         key = (run.steps[0].step, *[load.shape for bound in run.steps for load in bound.loads])
-        if key not in self._periods:
-            self._periods[key] = [self._period(run.section, run.steps, level) for level in self._levels]
-        return self._periods[key]
+        found = self._periods.get(key)
+        if found is None:
+            found = self._periods[key] = [self._period(run.section, run.steps, level) for level in self._levels]
+        return found
 
     def total(self, program: Program) -> float:
         """The whole program from DRAM, roughly."""
@@ -33,7 +34,9 @@ class Solo:
         key: list[object] = [program.skeleton]
         for _, steps, span in program.runs:
             key.append(min(most, len(span)))
-            key += [(t.shape, int(8 * t.size(span[-1], span.stop) / t.shape.bytes)) for b in steps for t in b.loads]
+            for bound in steps:
+                for load in bound.loads:  # a clipped last tile counts, to the nearest quarter
+                    key += load.shape, load.step and min(4, 4 * (load.stop - load.start) // load.step - 4 * span[-1])
         found = self._fills.get(fixed := tuple(key))
         if found is None:
             found = self._fills[fixed] = [
@@ -51,8 +54,8 @@ class Solo:
             fetches = [(self._machine.fetch(load.shape), load.shape.bytes) for load in bound.loads]
             moving = sum([fetch.port[level] * size for fetch, size in fetches])
             waiting = latency if fetches and not fetches[-1][0].waits else 0.0
-            core, port = core + price.burst + price.stall, port + moving
-            trip = max(trip, waiting + moving + price.burst + price.stall)
+            core, port = core + price.cycles, port + moving
+            trip = max(trip, waiting + moving + price.cycles)
         return max(core, port, trip / section.loop.stages) if section.loop else trip
 
     def _played(self, program: Program, most: int, level: int) -> float:
@@ -70,7 +73,7 @@ class Solo:
                 port = max(port, issue) + fetch.port[level] * load.size(iteration, iteration + 1)
                 now = max(now, port + (0 if fetch.waits else machine.latency[level]))
             price = self._prices[bound.step]
-            now += price.burst + price.stall
+            now += price.cycles
             if depth:
                 ends.append(now)
         return now

@@ -14,8 +14,7 @@ from perfsim._engine.memory import Demand, Memory, Tally
 from perfsim._engine.player import Player, Process, Seat
 from perfsim._engine.pricing import Price
 from perfsim._engine.program import Program, Step
-from perfsim._engine.solo import Solo
-from perfsim._engine.strides import Stride, cut
+from perfsim._engine.strides import Cutter, Stride
 
 
 class Strider(Player):
@@ -23,7 +22,7 @@ class Strider(Player):
 
     def __init__(self, memory: Memory, prices: dict[Step, Price], resident: int, length: int) -> None:
         super().__init__(memory, prices, resident)
-        self._solo, self._length = Solo(memory.machine, prices), length
+        self._cutter = Cutter(memory.machine, prices, length)
         self._strides: dict[tuple[Program, bool], list[Stride]] = {}
 
     def play(self, program: Program, seat: Seat, item: tuple[int, int], tally: Tally) -> Process:
@@ -31,7 +30,7 @@ class Strider(Player):
         core, _, opening = seat
         strides = self._strides.get((program, opening))
         if strides is None:
-            strides = self._strides[program, opening] = cut(program, self._length, opening, self._solo, self.prices)
+            strides = self._strides[program, opening] = self._cutter.cut(program, opening)
         now = env.now
         if strides[0].lead:
             yield env.timeout(strides[0].lead)
@@ -41,8 +40,7 @@ class Strider(Player):
             end = now + alone[0]
             if stride.loads:
                 demand = Demand(memory.levels)
-                for transfer, first, stop in stride.loads:
-                    memory.look(core, item, transfer, first, stop, visit, demand, tally)
+                memory.look(core, item, stride.loads, visit, demand, tally)
                 port, served = memory.serve(core, asked, demand)
                 visit.ready = served = max(served, visit.ready)
                 if patience > 0 and demand.reach[0]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from perfsim._engine.machine import Machine
+from perfsim._engine.memory import Read
 from perfsim._engine.pricing import Price
 from perfsim._engine.program import Message, Program, Run, Step, Transfer
 from perfsim._engine.solo import Solo
@@ -9,10 +11,10 @@ from perfsim._engine.solo import Solo
 
 @dataclass(slots=True)
 class Stride:
-    """`alone` is its time by the level that serves it. Transfers come with the iterations that they cover."""
+    """`alone` is its time by the level that serves it. Stores come with the iterations that they cover."""
 
     alone: list[float]
-    loads: list[tuple[Transfer, int, int]] = field(default_factory=list)
+    loads: list[Read] = field(default_factory=list)
     stores: list[tuple[Transfer, int, int]] = field(default_factory=list)
     last_stores: list[Transfer] = field(default_factory=list)
     last_sends: list[Message] = field(default_factory=list)
@@ -31,69 +33,74 @@ class Stride:
     """No later load is in flight when it ends."""
 
 
-def cut(program: Program, length: int, opening: bool, solo: Solo, prices: dict[Step, Price]) -> list[Stride]:
-    """Strides of `length` iterations.
+class Cutter:
+    """Cuts programs into strides of `length` iterations."""
 
-    A slot's `opening` item gets a first stride of one iteration, since all cores then wait for their first
-    tiles at once. A section that waits for messages has strides of its own.
-    """
-    fill = solo.fill(program)
-    strides = [Stride(fill)]
-    done, closed, loaded = 0, False, False
-    for run in program.runs:
-        looped, span = run.section.loop is not None, run.iterations
-        talks = program.talks and any(bound.receives or (looped and bound.sends) for bound in run.steps)
-        first = span.start
-        while first < span.stop:
-            stop = span.stop
-            if looped:
-                stop = min(stop, first + (1 if opening and not done else length - done % length))
-            if (
-                (talks and strides[-1].work + len(strides[-1].loads))
-                or (closed and (looped or strides[-1].last_sends))
-                or strides[-1].receives
-                or strides[-1].sends
-            ):
-                strides.append(Stride([0.0] * len(fill)))
-                closed = False
-            stride = strides[-1]
-            _extend(stride, run, first, stop, talks, solo, prices)
-            if not (loaded := loaded or bool(stride.loads)) and not talks and len(strides) == 1:
-                stride.lead = stride.work
-            if looped:
-                done += stop - first
-                closed = done % length == 0 or (opening and done == 1)
-            closed = closed or bool(stride.last_sends)
-            first = stop
-    for stride in reversed(strides):
-        if stride.loads:
-            stride.drains = True
-            break
-    return strides
+    def __init__(self, machine: Machine, prices: dict[Step, Price], length: int) -> None:
+        self._machine, self._prices, self._length = machine, prices, length
+        self._solo = Solo(machine, prices)
 
+    def cut(self, program: Program, opening: bool) -> list[Stride]:
+        """A slot's `opening` item gets a first stride of one iteration, since all cores then wait for their first
+        tiles at once. A section that waits for messages has strides of its own.
+        """
+        fill, length = self._solo.fill(program), self._length
+        strides = [stride := Stride(fill)]
+        done, full = 0, False
+        for run in program.runs:
+            looped, period = run.section.loop is not None, self._solo.period(run)
+            talks = program.talks and any(bound.receives or (looped and bound.sends) for bound in run.steps)
+            first, last = run.iterations.start, run.iterations.stop
+            while first < last:
+                stop = min(last, first + (1 if opening and not done else length - done % length))
+                talked = stride.receives or stride.sends or stride.last_sends
+                if talked or (full and looped) or (talks and (stride.work or stride.loads)):
+                    strides.append(stride := Stride([0.0] * len(fill)))
+                count = stop - first
+                stride.alone = [before + count * each for before, each in zip(stride.alone, period, strict=True)]
+                self._extend(stride, run, first, stop)
+                if talks:
+                    stride.rounds = count
+                elif len(strides) == 1 and not stride.loads:
+                    stride.lead = stride.work
+                if looped:
+                    done += count
+                    full = done % length == 0 or (opening and done == 1)
+                first = stop
+        next((stride for stride in reversed(strides) if stride.loads), stride).drains = True
+        return strides
 
-def _extend(
-    stride: Stride, run: Run, first: int, stop: int, talks: bool, solo: Solo, prices: dict[Step, Price]
-) -> None:
-    count, looped = stop - first, run.section.loop is not None
-    stride.alone = [before + count * period for before, period in zip(stride.alone, solo.period(run), strict=True)]
-    left = sum([prices[bound.step].burst + prices[bound.step].stall for bound in run.steps])
-    stride.work += count * left
-    if talks:
-        stride.rounds = count
-    fetches = any(bound.loads for bound in run.steps)
-    for bound in run.steps:
-        price = prices[bound.step]
-        work = price.burst + price.stall
-        stride.burst += count * price.burst
-        stride.shared += count * price.shared
-        stride.tail = work if bound.loads else stride.tail + work * (1 if fetches else count)
-        stride.loads += [(transfer, first, stop) for transfer in bound.loads]
-        stride.receives += [(message, left) for message in bound.receives]
-        left -= work
-        if looped:
-            stride.stores += [(transfer, first, stop) for transfer in bound.stores]
-            stride.sends += [(message, left) for message in bound.sends]
-        else:
-            stride.last_stores += bound.stores
-            stride.last_sends += bound.sends
+    def _extend(self, stride: Stride, run: Run, first: int, stop: int) -> None:
+        count, looped = stop - first, run.section.loop is not None
+        left, fetches = 0.0, False
+        for bound in run.steps:
+            left += self._prices[bound.step].cycles
+            fetches = fetches or bool(bound.loads)
+        stride.work += count * left
+        for step, loads, receives, stores, sends in run.steps:
+            price = self._prices[step]
+            stride.burst += count * price.burst
+            stride.shared += count * price.shared
+            stride.tail = price.cycles if loads else stride.tail + price.cycles * (1 if fetches else count)
+            for transfer in loads:
+                self._add_read(stride.loads, transfer, first, stop)
+            if receives:
+                stride.receives += [(message, left) for message in receives]
+            left -= price.cycles
+            if not looped:
+                stride.last_stores += stores
+                stride.last_sends += sends
+            elif stores or sends:
+                stride.stores += [(transfer, first, stop) for transfer in stores]
+                stride.sends += [(message, left) for message in sends]
+
+    def _add_read(self, reads: list[Read], transfer: Transfer, first: int, stop: int) -> None:
+        low, high = transfer.span(first, stop)
+        if high <= low:
+            return
+        fetch = self._machine.fetch(transfer.shape)
+        for at, (other, start, end, repeats, alike) in enumerate(reads if transfer.step else ()):
+            if end == low and alike is fetch and repeats == 1 and other[1:3] == transfer[1:3]:
+                reads[at] = other, start, high, 1, fetch  # one loop goes on where another left off
+                return
+        reads.append((transfer, low, high, 1 if transfer.step else stop - first, fetch))

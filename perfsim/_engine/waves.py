@@ -11,7 +11,7 @@ from perfsim._engine.program import Program
 
 _PERIODS_TRIED = 48
 # The first waves run in lockstep. Short items take more of them to drift into their steady state.
-_SHORT_ITEM = 16
+_LONG_ITEM, _SHORT_ITEM = 16, 4
 _TAIL_WAVES = 2
 
 
@@ -24,29 +24,34 @@ class Skip(NamedTuple):
     """All items after the warm-up."""
 
 
-def find_skip(items: Items, programs: list[Program], slots: int, domains: int, cached: bool) -> Skip | None:
-    """The items worth dropping, if there are any."""
-    if len(items) < 8 * slots or any(program.talks for program in programs):
+def find_skip(items: Items, programs: list[Program], slots: int, domains: int, cached: bool, rough: bool) -> Skip | None:
+    """The items worth dropping, if there are any. A `rough` run does not wait for whole periods."""
+    if len(items) < 4 * slots or any(program.talks for program in programs):
         return None
     lengths = np.array([program.length for program in programs])[items.task]
-    waves = 2 if lengths.mean() >= _SHORT_ITEM else 4 if lengths.mean() >= 4 else 8
-    index = np.arange(len(items))
+    waves = 1 if lengths.mean() >= _LONG_ITEM else 2 if rough or lengths.mean() >= _SHORT_ITEM else 4
     if items.core is not None and (items.core[slots:] != items.core[:-slots]).any():
-        return None if cached else _in_lists(items.core, waves)
+        return None if cached and not rough else _in_lists(items.core, 2 * waves)
 
     sharing = math.lcm(*{t.place.share for p in programs for run in p.runs for b in run.steps for t in b.loads})
     period, periodic = _period(items.task * sharing + items.head % sharing)
+    if rough and (period > 2 * slots or periodic < len(items) // 2):
+        if np.ptp(lengths) or items.core is not None:
+            return _thinned(len(items), slots, slots if items.core is not None else math.lcm(domains, sharing), waves)
+        period, periodic = 1, len(items)
     if not periodic:
         return None
     period = math.lcm(period, domains)
-    warm = -(-waves * slots // period) * period
     # Equal items end in whole waves, so those are what may go. Unequal ones go in whole periods.
-    even = items.core is not None or np.ptp(lengths[:periodic]) == 0
-    unit = math.lcm(slots, domains, 1 if np.ptp(lengths[:periodic]) == 0 else period) if even else period
-    dropped = (min(periodic, len(items) - _TAIL_WAVES * slots) - 2 * warm) // unit * unit
+    equal = np.ptp(lengths[:periodic]) == 0
+    unit = math.lcm(1 if equal else period, domains, slots if equal or items.core is not None else 1)
+    warm = waves * slots if equal else -(-waves * slots // period) * period
+    end = warm + -(-waves * slots // period) * period
+    dropped = (min(periodic, len(items) - (1 if equal else _TAIL_WAVES) * slots) - end) // unit * unit
     if dropped < len(items) // 5:
         return None
-    return Skip((index >= warm) & (index < 2 * warm), (index >= 2 * warm) & (index < 2 * warm + dropped), index >= warm)
+    index = np.arange(len(items))
+    return Skip((index >= warm) & (index < end), (index >= end) & (index < end + dropped), index >= warm)
 
 
 def _period(codes: Array) -> tuple[int, int]:
@@ -64,6 +69,18 @@ def _period(codes: Array) -> tuple[int, int]:
         if reach == len(codes):
             break
     return best
+
+
+def _thinned(count: int, slots: int, unit: int, waves: int) -> Skip | None:
+    """Keep the first and last waves, and evenly spread runs of the items between."""
+    run = -(-slots // (4 * unit)) * unit
+    first, runs = -(-slots // unit) * unit, (count - 2 * slots) // run - 1
+    if (every := runs * run // (2 * waves * slots) | 1) < 3:  # odd, so as not to keep step with powers of two
+        return None
+    number = (np.arange(count) - first) // run
+    between = (number >= 0) & (number < runs)
+    window = between & (number % every == every // 2)
+    return Skip(window, between & ~window, number >= 0)
 
 
 def _in_lists(cores: Array, waves: int) -> Skip | None:
