@@ -51,7 +51,11 @@ def random_workload(draw: random.Random, kernel: str) -> dict[str, Any]:
         fields |= {"batch": batch, "seq_kv": ragged if draw.random() < 0.3 else keys}
         fields |= {"shared_prefix": keys // 8} if draw.random() < 0.15 else {}
     else:
-        fields |= {"batch": draw.choice([1, 2, 5]), "seq_q": int(2 ** draw.uniform(8, 13)), "causal": draw.random() < 0.6}
+        fields |= {
+            "batch": draw.choice([1, 2, 5]),
+            "seq_q": int(2 ** draw.uniform(8, 13)),
+            "causal": draw.random() < 0.6,
+        }
     fields |= {"window": draw.choice([256, 1024])} if draw.random() < 0.15 else {}
     return fields | ({"page_size": 64} if draw.random() < 0.2 else {})
 

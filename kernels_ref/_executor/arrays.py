@@ -68,7 +68,9 @@ def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], pat
 
 
 def _typed(array: Array) -> Array:
-    return array.view(_UNNAMED[array.itemsize].dtype) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
+    return (
+        array.view(_UNNAMED[array.itemsize].dtype) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
+    )
 
 
 def write_arrays(path: FilePath, arrays: Mapping[str, Array], workload: Workload | None = None) -> None:

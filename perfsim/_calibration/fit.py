@@ -1,7 +1,8 @@
 """Fitting constants to timings.
 
-Time is close to linear in the constants. So each round measures its slopes at the smallest stride budget,
-lets SciPy solve that linear model within bounds, and keeps the step if the full model agrees that it helps.
+Time is close to linear in the constants. So a round takes its slopes, measured at the smallest stride budget,
+lets SciPy solve that linear model within bounds, and keeps the step if playing it agrees that it helps.
+Near the end, each row is played once at the default budget, and corrected by that ratio from then on.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,16 +15,16 @@ from scipy.optimize import Bounds, minimize
 from kernels_ref._formats import Array
 from perfsim._calibration.constants import Constant
 from perfsim._calibration.retime import Request, Retimer, Values
-from perfsim._engine.launch import FOLDED, SMALLEST
+from perfsim._engine.launch import FOLDED, SMALLEST, Budget
 
-ROUNDS = 7
+ROUNDS = 8
 # Errors beyond this count linearly, so that the fit minimises about the mean absolute error.
 _SMOOTH_BELOW = 0.02
 # Moving a constant by its typical size must gain this much mean error. It settles what the data leave open.
 _PULL = 0.0002
 # Waves make time jagged, so slopes are taken over a wide step.
 _STEP = 0.3
-_ENOUGH_GAIN = 0.0002
+_ENOUGH_GAIN = 0.0005
 
 
 class Unknown(NamedTuple):
@@ -49,7 +50,7 @@ class Fit:
     def __post_init__(self) -> None:
         self.point = np.array([unknown.start for unknown in self.unknowns])
         self.slopes = np.zeros((len(self.rows), len(self.unknowns)))
-        self.predicted = self.predict(self.point, self.rows)
+        self.predicted = self._rough = self.predict(self.point, self.rows, SMALLEST)
 
     def values(self, point: Array) -> Values:
         values = Values(dict(self.base.figures), {name: dict(own) for name, own in self.base.constants.items()})
@@ -58,25 +59,24 @@ class Fit:
             table[unknown.name] = value
         return values
 
-    def predict(self, point: Array, rows: Sequence[int]) -> Array:
-        return self.timer.time([Request(rows, self.values(point), FOLDED)])[0]
+    def predict(self, point: Array, rows: Sequence[int], budget: Budget = FOLDED) -> Array:
+        return self.timer.time([Request(rows, self.values(point), budget)])[0]
 
     def measure_slopes(self) -> None:
         """The change in each row's relative error for a unit change in each unknown."""
         requests, steps = [Request(self.rows, self.values(self.point), SMALLEST)], []
         for column, (generation, name, constant, _) in enumerate(self.unknowns):
             step = _STEP * constant.typical
-            step = -step if self.point[column] + step > constant.high else step
-            moved = self.point + step * (np.arange(len(self.point)) == column)
-            rows = [
-                row for row in self.rows if not generation or name in self.timer.uses[row].marks.get(generation, ())
-            ]
+            steps.append(-step if self.point[column] + step > constant.high else step)
+            moved = self.point + steps[-1] * (np.arange(len(self.point)) == column)
+            rows = [row for row in self.rows if name in self.timer.uses[row].reach(generation)]
             requests.append(Request(rows, self.values(moved), SMALLEST))
-            steps.append(step)
-        here, *moved_times = self.timer.time(requests)
-        for column, (request, times, step) in enumerate(zip(requests[1:], moved_times, steps, strict=True)):
+        self._rough, *moved_times = self.timer.time(requests)
+        for column, (request, times) in enumerate(zip(requests[1:], moved_times, strict=True)):
             at = np.searchsorted(self.rows, request.rows)
-            self.slopes[at, column] = (times / here[at] - 1) / step * (self.predicted / self.measured)[at]
+            self.slopes[at, column] = (
+                (times / self._rough[at] - 1) / steps[column] * (self.predicted / self.measured)[at]
+            )
 
     def keep(self, columns: Sequence[int]) -> None:
         self.unknowns = [self.unknowns[column] for column in columns]
@@ -84,21 +84,26 @@ class Fit:
 
     def run(self, advance: Callable[[], None]) -> None:
         """Improve the point. The slopes at the start must have been measured."""
-        reach = 4.0
+        reach, corrected = 4.0, False
         for round in range(ROUNDS if self.unknowns else 0):
-            if round:
+            if round and not round % 2:
                 self.measure_slopes()
             before = self._score(self.point, self.predicted)
             for _ in range(3):
                 trial = self.solve(self.weights, reach)
-                predicted = self.predict(trial, self.rows)
+                rough = self.predict(trial, self.rows, SMALLEST)
+                predicted = rough * self.predicted / self._rough
                 if self._score(trial, predicted) < before:
-                    self.point, self.predicted = trial, predicted
+                    self.point, self.predicted, self._rough = trial, predicted, rough
                     break
                 reach = min(reach, float(np.abs((trial - self.point) / self._typical).max())) / 3 + 1e-9
             advance()
-            if before - self._score(self.point, self.predicted) < _ENOUGH_GAIN:
+            gain = before - self._score(self.point, self.predicted)
+            if corrected and gain < _ENOUGH_GAIN and round and not round % 2:
                 break
+            if not corrected and (gain < 10 * _ENOUGH_GAIN or round >= ROUNDS - 5):
+                self.predicted, corrected, reach = self.predict(self.point, self.rows), True, max(reach, 1.0)
+        self.predicted = self.predict(self.point, self.rows)
 
     def solve(self, weights: Array, reach: float) -> Array:
         """The best point of the linear model, within `reach` typical sizes of the present one."""

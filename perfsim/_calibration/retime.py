@@ -1,6 +1,6 @@
 """Kept recordings of measured cases, timed again and again with other constants."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from kernels_ref._formats import Array
 from kernels_ref._registry import load_kernel
 from kernels_ref._schedule import schedule
 from perfsim._calibration.cases import Measured
-from perfsim._calibration.constants import with_figures
+from perfsim._calibration.constants import chip_constants, with_figures
 from perfsim._case import Settings, read_case
-from perfsim._engine.call import play
+from perfsim._engine.call import Known, play
 from perfsim._engine.launch import Budget
 from perfsim._engine.recording import Recording, record
 from perfsim._workers import pool
@@ -32,6 +32,11 @@ class Uses(NamedTuple):
 
     marks: dict[str, set[str]]
     fault: str = ""
+    figures: frozenset[str] = frozenset()
+    """The chip's figures that are in play."""
+
+    def reach(self, generation: str) -> Set[str]:
+        return self.marks.get(generation, set()) if generation else self.figures
 
 
 class Request(NamedTuple):
@@ -58,19 +63,33 @@ class _Shard:
             for launch in sorted(recording.launches, key=lambda launch: -launch.counts.flops):
                 names = {*launch.counts.marks, *(["exposed"] if launch.scheduled.launch.overlap else []), "power"}
                 marks[launch.generation] = marks.get(launch.generation, set()) | names
-            self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.")
+            figures = _figures_in_play(recording, case.settings)
+            self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.", figures)
             self.kept[row] = recording, case.settings
 
     def time(self, requests: Sequence[Request]) -> list[dict[int, float]]:
-        return [
-            {row: self._microseconds(row, values, budget) for row in rows if row in self.kept}
-            for rows, values, budget in requests
-        ]
+        times: list[dict[int, float]] = [{} for _ in requests]
+        for row, (recording, settings) in self.kept.items():
+            known: Known = {}
+            for (rows, values, budget), found in zip(requests, times, strict=True):
+                if row in rows:
+                    chip = with_figures(recording.schedule.chip, values.figures)
+                    call = play(recording, chip, values.constants, budget, settings.cache, settings.timing, known=known)
+                    found[row] = 1e6 * call.seconds
+        return times
 
-    def _microseconds(self, row: int, values: Values, budget: Budget) -> float:
-        recording, settings = self.kept[row]
-        chip = with_figures(recording.schedule.chip, values.figures)
-        return 1e6 * play(recording, chip, values.constants, budget, settings.cache, settings.timing).seconds
+
+def _figures_in_play(recording: Recording, settings: Settings) -> frozenset[str]:
+    steps = (step for launch in recording.launches for section in launch.runs for step in section.steps)
+    modes = {op.name for step in steps for op in step.work if op.kind == "matmul"}
+    idle = {
+        "overheads.next_launch": len(recording.launches) < 2,
+        "overheads.host": settings.timing != "host",
+        "overheads.graph": settings.timing != "graph",
+        "dram.dirty": settings.cache != "cold",
+        "units.tensor.rates.matmul/mma": "mma" not in modes,
+    }
+    return frozenset(path for path in chip_constants(recording.schedule.chip) if not idle.get(path))
 
 
 # A worker process keeps its shard here from one request to the next.

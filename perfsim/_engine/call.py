@@ -1,6 +1,8 @@
 """Timing a whole call: its launches in turn, and what each leaves in the caches for the next."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,12 +10,17 @@ from hwspecs._chip import Chip
 from perfsim._engine.caches import hit_share
 from perfsim._engine.dispatch import Progress
 from perfsim._engine.launch import Budget, Conditions, Played, play_launch
-from perfsim._engine.pricing import Constants
+from perfsim._engine.memory import Memory
+from perfsim._engine.pricing import EXPOSED, POWER, Constants
 from perfsim._engine.recording import Recording
 from perfsim._engine.timeline import Timeline
 
 CacheState = Literal["cold", "warm"]
 Timing = Literal["kernel", "graph", "host"]
+Priors = dict[str, list[float]]
+# Launches already played: each with the dirty bytes and the cached shares that it left.
+Known = dict[object, tuple[Played, float, Priors]]
+_UNPLAYED = {"overheads": None, "sources": None}
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,13 @@ def play(
     timing: Timing = "kernel",
     timeline: Timeline | None = None,
     progress: Progress | None = None,
+    known: Known | None = None,
 ) -> Call:
-    """Time a recording. `constants` are the fitted ones of each kernel generation in it."""
+    """Time a recording. `constants` are the fitted ones of each kernel generation in it.
+
+    Calls that share `known` play a launch only once for each chip and each price of its own marks. They
+    overlook that the launch overheads move the clock a little.
+    """
     costs, caches = chip.overheads, list(chip.caches.values())
     extra = {"kernel": 0.0, "graph": costs.graph, "host": costs.host}[timing]
     later = costs.launch if costs.next_launch is None else costs.next_launch
@@ -57,20 +69,40 @@ def play(
     for number, launch in enumerate(recording.launches):
         overheads.append(costs.launch if not number else 0.0 if launch.scheduled.launch.chained else later)
         now += overheads[-1]
-        conditions = Conditions(priors, dirty, now, overheads[-1])
-        prices = constants.get(launch.generation, {})
-        launches.append(played := play_launch(launch, chip, prices, conditions, budget, timeline, progress))
+        usable = {*launch.counts.marks, EXPOSED * launch.scheduled.launch.overlap, POWER * bool(launch.counts.flops)}
+        prices = {name: value for name, value in constants.get(launch.generation, {}).items() if name in usable}
+        key = None if known is None else (number, repr((prices, budget, chip.model_copy(update=_UNPLAYED))))
+        outcome = known.get(key) if known else None
+        if outcome is None:
+            with _no_collection():
+                conditions = Conditions(priors, dirty, now, overheads[-1])
+                played, memory = play_launch(launch, chip, prices, conditions, budget, timeline, progress)
+            outcome = played, memory.dirty, _left_behind(recording, number, memory, priors, left, chip)
+            if known is not None:
+                known[key] = outcome
+        played, dirty, priors = outcome
+        launches.append(played)
         now += played.seconds
-        dirty = played.memory.dirty
-        priors = _left_behind(recording, number, played, priors, left, chip)
     return Call(launches, overheads, extra if launches else 0.0)
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A launch makes many short-lived objects and almost no cycles, so Python's collector only costs time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _left_behind(
-    recording: Recording, number: int, played: Played, priors: dict[str, list[float]], warm: list[float], chip: Chip
+    recording: Recording, number: int, memory: Memory, priors: dict[str, list[float]], warm: list[float], chip: Chip
 ) -> dict[str, list[float]]:
     """For each tensor that a later launch reads, the share of it that each cache now holds."""
-    memory, done = played.memory, recording.launches[number]
+    done = recording.launches[number]
     wanted: dict[str, int] = {}
     for launch in reversed(recording.launches[number + 1 :]):
         wanted |= {name: launch.distinct[name] for name in launch.counts.read}

@@ -29,8 +29,13 @@ class Queue:
     """How long the items of the measured window were on their cores, all together."""
 
 
-def queues(scheduled: Scheduled, domains: int) -> list[Queue]:
-    """A queue for each dispatch domain, or for each core if items are fixed to cores."""
+def queues(scheduled: Scheduled, domains: int, even: bool) -> list[Queue]:
+    """A queue for each dispatch domain, or for each core if items are fixed to cores.
+
+    `even` items that share cores are dealt round instead. A core favours its oldest item, so its slots come
+    free one by one and a last, partial wave spreads over all cores. Taking turns, as items do here, would
+    free a core's slots together and pile that wave on the first few.
+    """
     items = scheduled.launch.items
     if items.core is not None:
         order = np.argsort(items.core, kind="stable")
@@ -41,7 +46,11 @@ def queues(scheduled: Scheduled, domains: int) -> list[Queue]:
     for domain in range(min(domains, len(items))):
         own = np.arange(domain, len(items), domains)
         seats = [(core, slot) for slot in range(scheduled.resident) for core in range(domain, scheduled.cores, domains)]
-        found.append(Queue(seats[: len(own)], own))
+        seats = seats[: len(own)]
+        if even and scheduled.resident > 1 and len(own) > len(seats):
+            found += [Queue([seat], own[first :: len(seats)]) for first, seat in enumerate(seats)]
+        else:
+            found.append(Queue(seats, own))
     return found
 
 

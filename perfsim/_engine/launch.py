@@ -37,6 +37,7 @@ class Budget:
 EXACT = Budget(exact_steps=np.inf)
 FOLDED = Budget(exact_steps=3_000, strides=3_000, strides_an_item=8)
 SMALLEST = Budget(exact_steps=0)
+_BRIEF_ITEM = 4
 # Marks whose price is for vector work that the counted operations miss, as opposed to waiting.
 _SOFTMAX = ("scores", "rescale")
 
@@ -68,7 +69,6 @@ class Played:
     """The share of the chip's core time in which a core holds work."""
     links: dict[Link, float]
     positions: dict[int, Position]
-    memory: Memory
 
 
 def play_launch(
@@ -79,10 +79,11 @@ def play_launch(
     budget: Budget,
     timeline: Timeline | None = None,
     progress: dispatch.Progress | None = None,
-) -> Played:
+) -> tuple[Played, Memory]:
+    """The outcome, and the memory as the launch leaves it."""
     scheduled, programs = recording.scheduled, recording.programs
     launch = scheduled.launch
-    queues = dispatch.queues(scheduled, chip.dispatch_domains)
+    queues = dispatch.queues(scheduled, chip.dispatch_domains, recording.even)
     cores = sorted({core for queue in queues for core, _ in queue.seats})
     slots = sum(len(queue.seats) for queue in queues)
     prices = price(recording.runs, chip, constants, launch.overlap)
@@ -95,21 +96,27 @@ def play_launch(
         timeline.begin(conditions.start, machine.clock)
 
     skip, resident = None, -(-slots // len(cores))
-    if recording.steps <= budget.exact_steps:
+    steps = recording.steps
+    if steps > budget.exact_steps:
+        skip = find_skip(launch.items, programs, slots, chip.dispatch_domains, bool(chip.caches), not budget.strides)
+        steps -= 0 if skip is None else int(recording.step_counts[launch.items.task[skip.dropped]].sum())
+    length = _stride_length(recording, skip, budget)
+    # Strides are least accurate, and gain least, for items that are all fill and drain, or that share a core.
+    brief = recording.lengths.max() <= _BRIEF_ITEM or (resident > 1 and length <= 2)
+    if steps <= budget.exact_steps * (_BRIEF_ITEM if brief else 1):
         player = Player(memory, prices, resident, timeline)
     else:
-        skip = find_skip(launch.items, programs, slots, len(queues), bool(chip.caches), rough=not budget.strides)
-        player = Strider(memory, prices, resident, _stride_length(recording, skip, budget))
+        player = Strider(memory, prices, resident, length)
     tallies = dispatch.run(player, scheduled, programs, queues, skip, progress)
 
     work = weights[launch.items.task]
-    ends = [queue.end + _skipped_time(queue, skip, work) for queue in queues]
+    ends = _ends(queues, skip, work)
     cycles = max(ends) + max(0.0, memory.drained - max(queue.end for queue in queues))
-    played = 1 if skip is None else 1 - work[skip.dropped].sum() / work.sum()
+    kept = 1 if skip is None else 1 - work[skip.dropped].sum() / work.sum()
     busy, stages = _busy(recording, prices, constants, 1 / (len(cores) * machine.clock))
     seated = sum(end * len({core for core, _ in q.seats}) for end, q in zip(ends, queues, strict=True))
     seated = min(seated, float(work.sum()) * cycles / max(work.max(), work.sum() / slots, 1e-9))
-    return Played(
+    outcome = Played(
         seconds=cycles / machine.clock,
         clock=machine.clock,
         reads=_reads(recording, tallies, skip, memory),
@@ -117,10 +124,10 @@ def play_launch(
         busy=busy,
         stages=stages,
         seated=seated / (chip.cores * cycles) if cycles else 1.0,
-        links={link: time / played / machine.clock for link, time in links.loads().items()} if links else {},
+        links={link: time / kept / machine.clock for link, time in links.loads().items()} if links else {},
         positions=links.positions if links else {},
-        memory=memory,
     )
+    return outcome, memory
 
 
 def _operating_point(
@@ -161,15 +168,22 @@ def _stride_length(recording: LaunchRecording, skip: Skip | None, budget: Budget
     return -(-longest // max(1, min(budget.strides_an_item, budget.strides * longest // max(1, total))))
 
 
-def _skipped_time(queue: dispatch.Queue, skip: Skip | None, work: Array) -> float:
-    """Little's law: dropped items would have held their seats as long, for their work, as the window's did."""
+def _ends(queues: list[dispatch.Queue], skip: Skip | None, work: Array) -> list[float]:
+    """When each queue would have ended with nothing dropped.
+
+    By Little's law: dropped items would have held their seats as long, for their work, as the window's did.
+    """
     if skip is None:
-        return 0.0
-    own = queue.items
-    measured = work[own[skip.window[own]]].sum()
-    return (
-        float(work[own[skip.dropped[own]]].sum() * queue.window_time / measured / len(queue.seats)) if measured else 0
-    )
+        return [queue.end for queue in queues]
+    owner = np.empty(len(work), int)
+    for number, queue in enumerate(queues):
+        owner[queue.items] = number
+    measured, dropped = (np.bincount(owner, work * part, len(queues)) for part in (skip.window, skip.dropped))
+    held, seats = np.array([(queue.window_time, len(queue.seats)) for queue in queues]).T
+    # One seat's window is too few items to go by, and its luck would not have lasted.
+    alone = (measured == 0) | ((seats == 1) & (len({queue.seats[0][0] for queue in queues}) < len(queues)))
+    pace = np.where(alone, held.sum() / max(measured.sum(), 1e-9), held / np.maximum(measured, 1e-9))
+    return list((np.array([queue.end for queue in queues]) + dropped * pace / seats).tolist())
 
 
 def _reads(recording: LaunchRecording, tallies: list[Tally], skip: Skip | None, memory: Memory) -> Tally:

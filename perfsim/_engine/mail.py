@@ -85,8 +85,9 @@ class Mail:
             delays = [2 * latency] * len(cores)
         done = max(done, memory.leave(source, times[0], count * size, width))
         # The pipes have taken all of them by `done`, at an even rate.
-        each = (done - times[0]) / count
-        left = [max(time + size / width, times[0] + each * (n + 1)) for n, time in enumerate(times)]
+        first = done if count == 1 else times[0] + size / width
+        each = (done - first) / max(1, count - 1)
+        left = [max(time + size / width, first + each * n) for n, time in enumerate(times)]
         for target, core, delay in zip(targets, cores, delays, strict=True):
             self._boxes[target, rank].extend([time + delay for time in left])
             if waiting := self._waiting.pop((target, rank), None):

@@ -43,7 +43,7 @@ class Memory:
         self._camped: set[int] = set()
 
     def tally(self) -> Tally:
-        return defaultdict(lambda: [0.0] * self.levels)
+        return defaultdict(([0.0] * self.levels).copy)
 
     def look(
         self, core: int, item: tuple[int, int], reads: Iterable[Read], visit: Visit, demand: Demand, tally: Tally

@@ -20,12 +20,18 @@ class LaunchRecording:
         self.programs, self.streams = lower(scheduled.tasks)
         self.repeats: Array = np.bincount(scheduled.launch.items.task, minlength=len(self.programs))
         self.lengths: Array = np.array([program.length for program in self.programs])
-        self.steps = int(self.repeats @ np.array([program.steps for program in self.programs]))
+        self.step_counts: Array = np.array([program.steps for program in self.programs])
+        self.steps = int(self.repeats @ self.step_counts)
         self.runs: Counter[Section] = Counter()
         """How often each section runs, over all items."""
         for program, repeat in zip(self.programs, self.repeats.tolist(), strict=True):
             for run in program.runs:
                 self.runs[run.section] += repeat * len(run.iterations)
+
+    @cached_property
+    def even(self) -> bool:
+        """Whether its items are about equally long, and wait for no messages."""
+        return bool(self.lengths.max() <= 1.15 * self.lengths.min()) and not any(p.talks for p in self.programs)
 
     @cached_property
     def distinct(self) -> dict[str, int]:

@@ -23,6 +23,7 @@ class Strider(Player):
     def __init__(self, memory: Memory, prices: dict[Step, Price], resident: int, length: int) -> None:
         super().__init__(memory, prices, resident)
         self._cutter = Cutter(memory.machine, prices, length)
+        self._boundary_free = 0.0
         self._strides: dict[tuple[Program, bool], list[Stride]] = {}
 
     def play(self, program: Program, seat: Seat, item: tuple[int, int], tally: Tally) -> Process:
@@ -40,15 +41,21 @@ class Strider(Player):
             end = now + alone[0]
             if stride.loads:
                 demand = Demand(memory.levels)
-                memory.look(core, item, stride.loads, visit, demand, tally)
+                first = 0.0
+                if stride.once:
+                    memory.look(core, item, stride.loads[: stride.once], visit, demand, tally)
+                    first = demand.reach[-1]
+                memory.look(core, item, stride.loads[stride.once :], visit, demand, tally)
                 port, served = memory.serve(core, asked, demand)
                 visit.ready = served = max(served, visit.ready)
                 if patience > 0 and demand.reach[0]:
                     own = (memory.blend(demand, alone) - alone[0]) / patience
                     visit.pace = min(1.0, own + visit.drag / demand.reach[0])
                     end += visit.pace * patience
-                if opening:  # the wait for the first tiles delays all that follows
-                    end += max(0.0, served - asked - demand.port)
+                if stride.exposed:
+                    first += (demand.reach[-1] - first) * stride.buffered
+                    crowded = self._at_boundary(asked, first) - demand.port * stride.buffered
+                    end += max(0.0, stride.exposed * (served - asked - demand.port), 0 if opening else crowded)
                 if stride.drains:
                     served = max(served + memory.blend(demand, memory.machine.latency), port) + stride.tail
                 end = max(end, port, served)
@@ -66,8 +73,14 @@ class Strider(Player):
             opening = opening and not stride.loads
             for transfer in stride.last_stores:
                 memory.store(core, item, transfer, 0, 1, now)
+                self._at_boundary(now, transfer.size(0, 1))
             for message in stride.last_sends:
                 self.mail.send(program, (*item, program.task.team, program.task.rank), message, [now])
+
+    def _at_boundary(self, now: float, size: float) -> float:
+        """How long DRAM takes over what items move as they end and start, which strides do not spread out."""
+        self._boundary_free = max(self._boundary_free, now) + size * self.memory.machine.pipe[-1]
+        return self._boundary_free - now
 
     def _exchange(
         self, program: Program, item: tuple[int, int], stride: Stride, start: float, end: float
@@ -85,5 +98,7 @@ class Strider(Player):
         for peer in dict.fromkeys(message.ranks for message, _ in stride.sends):
             sent = [(message, left) for message, left in stride.sends if message.ranks == peer]
             mean = sent[0][0]._replace(bytes=sum(message.bytes for message, _ in sent) / len(sent))
-            self.mail.send(program, me, mean, (ends[:, None] - [left for _, left in sent]).ravel().tolist())
+            times = (ends[:, None] - [left for _, left in sent]).ravel().tolist()
+            yield self.env.timeout(max(0.0, times[0] - self.env.now))  # so that links are taken in order
+            self.mail.send(program, me, mean, times)
         return float(ends[-1])

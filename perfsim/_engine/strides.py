@@ -29,6 +29,12 @@ class Stride:
     """The work before the item's first load."""
     tail: float = 0.0
     """The work after the last load."""
+    exposed: float = 0.0
+    """The share of its wait at the memory that is for an item's first tiles, and so delays all that follows."""
+    once: int = 0
+    """For an item's first stride: how many of its loads come before any loop."""
+    buffered: float = 1.0
+    """And the share of the others that is asked for at once."""
     drains: bool = False
     """No later load is in flight when it ends."""
 
@@ -67,6 +73,10 @@ class Cutter:
                     done += count
                     full = done % length == 0 or (opening and done == 1)
                 first = stop
+        head = next((stride for stride in strides if stride.loads), stride)
+        head.exposed = 1 / (1 if opening else min(length, done or 1))
+        head.buffered = min(1, head.exposed * next((r.section.loop.stages for r in program.runs if r.section.loop), 1))
+        head.once = sum(not read[0].step for read in head.loads)
         next((stride for stride in reversed(strides) if stride.loads), stride).drains = True
         return strides
 

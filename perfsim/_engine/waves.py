@@ -24,30 +24,32 @@ class Skip(NamedTuple):
     """All items after the warm-up."""
 
 
-def find_skip(items: Items, programs: list[Program], slots: int, domains: int, cached: bool, rough: bool) -> Skip | None:
+def find_skip(
+    items: Items, programs: list[Program], slots: int, domains: int, cached: bool, rough: bool
+) -> Skip | None:
     """The items worth dropping, if there are any. A `rough` run does not wait for whole periods."""
-    if len(items) < 4 * slots or any(program.talks for program in programs):
+    if len(items) < 3 * slots or any(program.talks for program in programs):
         return None
     lengths = np.array([program.length for program in programs])[items.task]
-    waves = 1 if lengths.mean() >= _LONG_ITEM else 2 if rough or lengths.mean() >= _SHORT_ITEM else 4
+    waves = 1 if rough or lengths.mean() >= _LONG_ITEM else 2 if lengths.mean() >= _SHORT_ITEM else 4
     if items.core is not None and (items.core[slots:] != items.core[:-slots]).any():
         return None if cached and not rough else _in_lists(items.core, 2 * waves)
 
     sharing = math.lcm(*{t.place.share for p in programs for run in p.runs for b in run.steps for t in b.loads})
     period, periodic = _period(items.task * sharing + items.head % sharing)
     if rough and (period > 2 * slots or periodic < len(items) // 2):
-        if np.ptp(lengths) or items.core is not None:
+        if lengths.max() > 1.15 * lengths.min() or items.core is not None:
             return _thinned(len(items), slots, slots if items.core is not None else math.lcm(domains, sharing), waves)
         period, periodic = 1, len(items)
     if not periodic:
         return None
     period = math.lcm(period, domains)
     # Equal items end in whole waves, so those are what may go. Unequal ones go in whole periods.
-    equal = np.ptp(lengths[:periodic]) == 0
+    equal = lengths[:periodic].max() <= (1.15 if rough else 1) * lengths[:periodic].min()
     unit = math.lcm(1 if equal else period, domains, slots if equal or items.core is not None else 1)
     warm = waves * slots if equal else -(-waves * slots // period) * period
     end = warm + -(-waves * slots // period) * period
-    dropped = (min(periodic, len(items) - (1 if equal else _TAIL_WAVES) * slots) - end) // unit * unit
+    dropped = (min(periodic, len(items) - (1 if equal or rough else _TAIL_WAVES) * slots) - end) // unit * unit
     if dropped < len(items) // 5:
         return None
     index = np.arange(len(items))
