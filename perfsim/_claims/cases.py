@@ -15,7 +15,7 @@ from perfsim._claims.formula import Formula
 from perfsim._explore.grid import MAX_POINTS, Grid, Point
 
 # A run that never touches one of these moves 0 bytes of it; any other name has to occur.
-_USUAL_TENSORS = ("q", "k", "v", "out", "partial", "message", "handover", "scores")
+_USUAL_TENSORS = ("q", "k", "v", "out", "partial", "message", "handover", "scores", "kv")
 _NOT_NUMBERS = ("kernel", "hardware")
 
 Numbers = dict[str, float]

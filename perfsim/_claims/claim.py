@@ -48,7 +48,7 @@ class Claim(Model):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.unchecked:
+        if self.unchecked and self.measured is None:
             return self
         if self.measured is None:
             raise ValueError("'measured' is missing. Add what to take from the result, such as \"dram_read_k\".")

@@ -30,7 +30,7 @@ def check_claims(
     for claim in loaded:
         probe = getattr(claim, "probe", "")
         with _naming(claim):
-            grids.append([] if claim.unchecked or probe else cases_of(claim))
+            grids.append([] if claim.measured is None or probe else cases_of(claim))
             todo |= {probe: probe} if probe else {}
             for number, case in enumerate(grids[-1]):
                 runs = {(p.identity, claim.check): (p, claim.check) for p in (case.point, case.baseline) if p}
@@ -67,13 +67,13 @@ def _answer(profile: Profile | str | None, job: Job) -> Numbers | list[Observed]
     from perfsim._claims import probes
 
     try:
-        return list(getattr(probes, job)())
+        return list(getattr(probes, job)(profile))
     except InputError as error:
         return str(error)
 
 
 def _outcome(claim: Claim, cases: list[Case], answers: Mapping[Any, Any]) -> Outcome:
-    if claim.unchecked:
+    if claim.measured is None:
         return unchecked(claim, claim.unchecked)
     if probe := getattr(claim, "probe", ""):
         return unchecked(claim, answers[probe]) if isinstance(answers[probe], str) else judge(claim, answers[probe])

@@ -98,6 +98,8 @@ def judge(claim: Claim, observed: Sequence[Observed]) -> Outcome:
         ours = f"then {_summary(inside)}; else {_summary(failed)}"
     elif claim.over != "each":
         ours += f" ({claim.over} of {len(values)} cases)"
+    if claim.unchecked and not failed:  # what was measured is needed for the claim, but does not prove it
+        verdict, detail = "cannot be checked", claim.unchecked
     return _outcome(claim, ours, verdict, detail, len(compared), failed, verdict == claim.expect)
 
 

@@ -191,9 +191,9 @@ def _reads(recording: LaunchRecording, tallies: list[Tally], skip: Skip | None, 
     reads, (warm_up, window, tail) = memory.tally(), tallies
     for name, requested in recording.counts.read.items():
         sample = window[name] if window[name][0] else tail[name] if tail[name][0] else warm_up[name]
-        rest = requested - warm_up[name][0]
-        scale = rest / sample[0] if skip is not None and sample[0] else 0.0
-        reached = [early + scale * late for early, late in zip(warm_up[name], sample, strict=True)]
+        periods = min(skip.periods, requested / (warm_up[name][0] or 1)) if skip else 1
+        scale = (requested - periods * warm_up[name][0]) / sample[0] if skip and sample[0] else 0.0
+        reached = [periods * early + scale * late for early, late in zip(warm_up[name], sample, strict=True)]
         reads[name] = [requested, *(min(requested, size) for size in reached[1:])]
     return reads
 

@@ -22,6 +22,8 @@ class Skip(NamedTuple):
     dropped: Array
     later: Array
     """All items after the warm-up."""
+    periods: float = 1
+    """How many stretches of the launch miss as the warm-up does."""
 
 
 def find_skip(
@@ -48,12 +50,15 @@ def find_skip(
     equal = lengths[:periodic].max() <= (1.15 if rough else 1) * lengths[:periodic].min()
     unit = math.lcm(1 if equal else period, domains, slots if equal or items.core is not None else 1)
     warm = waves * slots if equal else -(-waves * slots // period) * period
-    end = warm + -(-waves * slots // period) * period
+    # A period of many waves brings its data in at its start, and the waves after that are alike.
+    long = equal and period >= 2 * warm + 2 * slots
+    end = warm + (warm + slots if long else -(-waves * slots // period) * period)
     dropped = (min(periodic, len(items) - (1 if equal or rough else _TAIL_WAVES) * slots) - end) // unit * unit
     if dropped < len(items) // 5:
         return None
     index = np.arange(len(items))
-    return Skip((index >= warm) & (index < end), (index >= end) & (index < end + dropped), index >= warm)
+    window, gone = (index >= warm) & (index < end), (index >= end) & (index < end + dropped)
+    return Skip(window, gone, index >= warm, -(-periodic // period) if long else 1)
 
 
 def _period(codes: Array) -> tuple[int, int]:

@@ -153,6 +153,7 @@ class Grid:
         chip, fault, chip_digest = self._chips[id(base), changes]
         workload = {k: v for k, v in merge_fields(self.workload, own["workload"]).items() if v is not None}
         config, (loader, source) = self.config | own["config"], self._loaders[labels["kernel"]]
+        config = {key: value for key, value in config.items() if value not in (None, "auto")}
         spelt = {key: _same(value) for key, value in (workload | {f"config.{k}": v for k, v in config.items()}).items()}
         return Point(
             labels, loader, chip, workload, config, fault, _digest([labels["kernel"], source, chip_digest, spelt])

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo install test test-slow lint benchmark docs
+
+demo: $(VENV)/.installed
+	$(BIN)/perfsim run tt-decode --hw wormhole-n150 --batch 8 --heads-q 8 --heads-kv 1 --seq-kv 8k --kv-dtype bfp8 --check
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.developer
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow"
+
+test-slow: $(VENV)/.developer
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.developer
+	$(BIN)/python benchmarks/speed.py
+
+docs: $(VENV)/.installed
+	$(BIN)/perfsim claims --markdown > docs/claims.md
+	$(BIN)/python docs/images/draw.py
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.developer: $(VENV)/.installed
+	$(INSTALL) --editable ".[test,lint]"
+	touch $@
