@@ -1,8 +1,8 @@
 """Fitting constants to timings.
 
-Time is close to linear in the constants. So a round takes its slopes, measured at the smallest stride budget,
-lets SciPy solve that linear model within bounds, and keeps the step if playing it agrees that it helps.
-Near the end, each row is played once at the default budget, and corrected by that ratio from then on.
+Time is close to linear in the constants. So a round takes slopes from a sketch of each row, lets SciPy solve that
+linear model within bounds, and keeps the step if the sketch agrees that it helps. Now and then each row is played
+at the default budget, and its sketch is corrected by that ratio.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,16 +15,17 @@ from scipy.optimize import Bounds, minimize
 from kernels_ref._formats import Array
 from perfsim._calibration.constants import Constant
 from perfsim._calibration.retime import Request, Retimer, Values
-from perfsim._engine.launch import FOLDED, SMALLEST, Budget
+from perfsim._engine.launch import FOLDED, SKETCH, Budget
 
-ROUNDS = 8
+ROUNDS = 7
+# Slopes and corrections are dear, and change slowly.
+_SLOPED_ROUNDS, _CORRECTED_ROUNDS = (1, 3, 5), (2, 5)
 # Errors beyond this count linearly, so that the fit minimises about the mean absolute error.
 _SMOOTH_BELOW = 0.02
 # Moving a constant by its typical size must gain this much mean error. It settles what the data leave open.
 _PULL = 0.0002
 # Waves make time jagged, so slopes are taken over a wide step.
 _STEP = 0.3
-_ENOUGH_GAIN = 0.0005
 
 
 class Unknown(NamedTuple):
@@ -50,7 +51,7 @@ class Fit:
     def __post_init__(self) -> None:
         self.point = np.array([unknown.start for unknown in self.unknowns])
         self.slopes = np.zeros((len(self.rows), len(self.unknowns)))
-        self.predicted = self._rough = self.predict(self.point, self.rows, SMALLEST)
+        self.predicted = self._rough = self.predict(self.point, self.rows, SKETCH)
 
     def values(self, point: Array) -> Values:
         values = Values(dict(self.base.figures), {name: dict(own) for name, own in self.base.constants.items()})
@@ -64,13 +65,13 @@ class Fit:
 
     def measure_slopes(self) -> None:
         """The change in each row's relative error for a unit change in each unknown."""
-        requests, steps = [Request(self.rows, self.values(self.point), SMALLEST)], []
+        requests, steps = [Request(self.rows, self.values(self.point), SKETCH)], []
         for column, (generation, name, constant, _) in enumerate(self.unknowns):
             step = _STEP * constant.typical
             steps.append(-step if self.point[column] + step > constant.high else step)
             moved = self.point + steps[-1] * (np.arange(len(self.point)) == column)
             rows = [row for row in self.rows if name in self.timer.uses[row].reach(generation)]
-            requests.append(Request(rows, self.values(moved), SMALLEST))
+            requests.append(Request(rows, self.values(moved), SKETCH))
         self._rough, *moved_times = self.timer.time(requests)
         for column, (request, times) in enumerate(zip(requests[1:], moved_times, strict=True)):
             at = np.searchsorted(self.rows, request.rows)
@@ -84,25 +85,22 @@ class Fit:
 
     def run(self, advance: Callable[[], None]) -> None:
         """Improve the point. The slopes at the start must have been measured."""
-        reach, corrected = 4.0, False
+        reach = 4.0
         for round in range(ROUNDS if self.unknowns else 0):
-            if round and not round % 2:
+            if round in _CORRECTED_ROUNDS:
+                self.predicted, reach = self.predict(self.point, self.rows), max(reach, 1.0)
+            if round in _SLOPED_ROUNDS:
                 self.measure_slopes()
             before = self._score(self.point, self.predicted)
-            for _ in range(3):
+            for _ in range(2):
                 trial = self.solve(self.weights, reach)
-                rough = self.predict(trial, self.rows, SMALLEST)
+                rough = self.predict(trial, self.rows, SKETCH)
                 predicted = rough * self.predicted / self._rough
                 if self._score(trial, predicted) < before:
                     self.point, self.predicted, self._rough = trial, predicted, rough
                     break
                 reach = min(reach, float(np.abs((trial - self.point) / self._typical).max())) / 3 + 1e-9
             advance()
-            gain = before - self._score(self.point, self.predicted)
-            if corrected and gain < _ENOUGH_GAIN and round and not round % 2:
-                break
-            if not corrected and (gain < 10 * _ENOUGH_GAIN or round >= ROUNDS - 5):
-                self.predicted, corrected, reach = self.predict(self.point, self.rows), True, max(reach, 1.0)
         self.predicted = self.predict(self.point, self.rows)
 
     def solve(self, weights: Array, reach: float) -> Array:

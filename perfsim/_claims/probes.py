@@ -41,7 +41,9 @@ def openacc_exactness(profile: ProfileLike) -> Cases:
 
 def mla_forms(profile: ProfileLike) -> Cases:
     workload = {"batch": 3, "heads_q": 4, "shared_prefix": 100, "own_tokens": 30, "dtype": "fp64"}
-    outputs = {form: execute("typhoon-mla", workload, config={"form": form}).output for form in ("naive", "absorb", "typhoon")}
+    outputs = {
+        form: execute("typhoon-mla", workload, config={"form": form}).output for form in ("naive", "absorb", "typhoon")
+    }
     for form in ("absorb", "typhoon"):
         yield Observed({"form": form}, {"difference": float(np.abs(outputs[form] - outputs["naive"]).max())})
 
@@ -51,7 +53,9 @@ def typhoon_gains(profile: ProfileLike) -> Cases:
         gains = []
         for prefix in _PROMPTS:
             workload = {"batch": 256, "shared_prefix": prefix, "own_tokens": 312}
-            times = [simulate("typhoon-mla", chip, workload, {"form": f}, profile=profile) for f in ("absorb", "typhoon")]
+            times = [
+                simulate("typhoon-mla", chip, workload, {"form": f}, profile=profile) for f in ("absorb", "typhoon")
+            ]
             gains.append(times[0].time_us / times[1].time_us)
         for prefix, gain, shorter in zip(_PROMPTS[1:], gains[1:], gains, strict=False):
             yield Observed({"hardware": chip, "shared_prefix": prefix}, {"gain": gain, "shorter_gain": shorter})
@@ -78,7 +82,9 @@ def specials_against_aiter(profile: ProfileLike) -> Cases:
 
 def repeats(profile: ProfileLike) -> Cases:
     for split in (True, False):
-        first, second = (execute("moonmath", {"seq_q": 400, "seq_kv": 3200}, config={"tail_split": split}) for _ in "12")
+        first, second = (
+            execute("moonmath", {"seq_q": 400, "seq_kv": 3200}, config={"tail_split": split}) for _ in "12"
+        )
         differing = np.count_nonzero(first.output.view(np.uint16) != second.output.view(np.uint16))
         yield Observed({"tail_split": split}, {"differing": int(differing)})
 

@@ -77,7 +77,7 @@ def play(
             with _no_collection():
                 conditions = Conditions(priors, dirty, now, overheads[-1])
                 played, memory = play_launch(launch, chip, prices, conditions, budget, timeline, progress)
-            outcome = played, memory.dirty, _left_behind(recording, number, memory, priors, left, chip)
+            outcome = played, memory.dirty * memory.parts, _left_behind(recording, number, memory, priors, left, chip)
             if known is not None:
                 known[key] = outcome
         played, dirty, priors = outcome
@@ -114,7 +114,7 @@ def _left_behind(
         held = dict.fromkeys(wanted, 0.0)
         for copy in copies if streams else ():
             for stream, size in copy.resident(streams).items():
-                held[done.streams[stream]] += size / spec.domains  # a reader sees one copy only
+                held[done.streams[stream]] += size * memory.parts / spec.domains  # a reader sees one copy only
         survives = hit_share(spec, sum(done.distinct.values()) / spec.domains)
         for name, size in wanted.items():
             shares[name][level] = max(warm[level], priors[name][level] * survives, min(1, held[name] / max(1, size)))

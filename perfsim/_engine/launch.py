@@ -17,6 +17,7 @@ from perfsim._engine.player import Player
 from perfsim._engine.pricing import POWER, Constants, Price, price
 from perfsim._engine.program import Step
 from perfsim._engine.recording import LaunchRecording
+from perfsim._engine.sample import sample, share_of
 from perfsim._engine.solo import Solo
 from perfsim._engine.strider import Strider
 from perfsim._engine.timeline import Timeline
@@ -32,11 +33,14 @@ class Budget:
     """For the whole launch, though an item is always at least one. With none, waves are skipped roughly too."""
     strides_an_item: int = 1
     """For the longest item, if `strides` allows."""
+    cores: int = 0
+    """If not 0, only about this many cores are played. That is good for how time changes, not for time itself."""
 
 
 EXACT = Budget(exact_steps=np.inf)
 FOLDED = Budget(exact_steps=3_000, strides=3_000, strides_an_item=8)
 SMALLEST = Budget(exact_steps=0)
+SKETCH = Budget(exact_steps=0, cores=12)
 _BRIEF_ITEM = 4
 # Marks whose price is for vector work that the counted operations miss, as opposed to waiting.
 _SOFTMAX = ("scores", "rescale")
@@ -81,26 +85,27 @@ def play_launch(
     progress: dispatch.Progress | None = None,
 ) -> tuple[Played, Memory]:
     """The outcome, and the memory as the launch leaves it."""
-    scheduled, programs = recording.scheduled, recording.programs
-    launch = scheduled.launch
+    prices = price(recording.runs, chip, constants, recording.scheduled.launch.overlap)
+    weights = recording.totals(Solo(Machine(chip), prices).period)
+    clock, dram_load = _operating_point(recording, chip, constants, conditions, prices, weights)
+    scheduled, parts = recording.scheduled, 1.0
+    if budget.cores and not recording.talks:
+        scheduled, parts = sample(scheduled, chip, budget.cores)
+    launch, programs, machine = scheduled.launch, recording.programs, Machine(share_of(chip, parts), clock, dram_load)
     queues = dispatch.queues(scheduled, chip.dispatch_domains, recording.even)
     cores = sorted({core for queue in queues for core, _ in queue.seats})
     slots = sum(len(queue.seats) for queue in queues)
-    prices = price(recording.runs, chip, constants, launch.overlap)
-    solo = Solo(Machine(chip), prices)
-    weights = np.array([solo.total(program) for program in programs])
-    machine = _operating_point(recording, chip, constants, conditions, prices, weights, len(cores), slots)
     links = Links(chip.noc, cores, launch.columns) if chip.noc else None
-    memory = Memory(machine, links, conditions.priors, conditions.dirty)
+    memory = Memory(machine, links, conditions.priors, conditions.dirty, parts)
     if timeline:
         timeline.begin(conditions.start, machine.clock)
 
     skip, resident = None, -(-slots // len(cores))
     steps = recording.steps
     if steps > budget.exact_steps:
-        skip = find_skip(launch.items, programs, slots, chip.dispatch_domains, bool(chip.caches), not budget.strides)
+        skip = find_skip(launch.items, recording, slots, chip, rough=not budget.strides)
         steps -= 0 if skip is None else int(recording.step_counts[launch.items.task[skip.dropped]].sum())
-    length = _stride_length(recording, skip, budget)
+    length = _stride_length(recording.lengths[launch.items.task], skip, budget)
     # Strides are least accurate, and gain least, for items that are all fill and drain, or that share a core.
     brief = recording.lengths.max() <= _BRIEF_ITEM or (resident > 1 and length <= 2)
     if steps <= budget.exact_steps * (_BRIEF_ITEM if brief else 1):
@@ -137,14 +142,12 @@ def _operating_point(
     conditions: Conditions,
     prices: dict[Step, Price],
     weights: Array,
-    cores: int,
-    slots: int,
-) -> Machine:
+) -> tuple[float, float]:
     """The clock and the DRAM load that the launch settles at, from a bound on its time.
 
     Both modes use this one estimate, so neither needs a second pass.
     """
-    counts = recording.counts
+    counts, (cores, slots) = recording.counts, recording.seats
     bursts = sum(prices[step].burst * times for section, times in recording.runs.items() for step in section.steps)
     cycles = max(float(weights.max()), float(weights @ recording.repeats) / slots, bursts / cores)
     size: float = counts.written.total()
@@ -156,16 +159,15 @@ def _operating_point(
     cool, overhead = cycles / chip.clock, conditions.overhead
     base = cool + overhead
     time = max((base + (base**2 + 4 * cool * heat) ** 0.5) / 2, streaming + overhead, 1e-12)
-    return Machine(chip, chip.clock / (1 + heat / time), streaming / time)
+    return chip.clock / (1 + heat / time), streaming / time
 
 
-def _stride_length(recording: LaunchRecording, skip: Skip | None, budget: Budget) -> int:
-    tasks = recording.scheduled.launch.items.task
-    total = int(recording.lengths @ recording.repeats)
-    if skip is not None:
-        total -= int(recording.lengths[tasks[skip.dropped]].sum())
-    longest = max(1, int(recording.lengths.max()))
-    return -(-longest // max(1, min(budget.strides_an_item, budget.strides * longest // max(1, total))))
+def _stride_length(lengths: Array, skip: Skip | None, budget: Budget) -> int:
+    total, longest = (
+        max(1, int((lengths if skip is None else lengths[~skip.dropped]).sum())),
+        max(1, int(lengths.max())),
+    )
+    return -(-longest // max(1, min(budget.strides_an_item, budget.strides * longest // total)))
 
 
 def _ends(queues: list[dispatch.Queue], skip: Skip | None, work: Array) -> list[float]:
@@ -190,10 +192,10 @@ def _reads(recording: LaunchRecording, tallies: list[Tally], skip: Skip | None, 
     """The bytes that reach each level. After the warm-up, a skipped run misses as often as its window did."""
     reads, (warm_up, window, tail) = memory.tally(), tallies
     for name, requested in recording.counts.read.items():
-        sample = window[name] if window[name][0] else tail[name] if tail[name][0] else warm_up[name]
+        usual = window[name] if window[name][0] else tail[name] if tail[name][0] else warm_up[name]
         periods = min(skip.periods, requested / (warm_up[name][0] or 1)) if skip else 1
-        scale = (requested - periods * warm_up[name][0]) / sample[0] if skip and sample[0] else 0.0
-        reached = [periods * early + scale * late for early, late in zip(warm_up[name], sample, strict=True)]
+        scale = (requested - periods * warm_up[name][0]) / usual[0] if usual[0] else 0.0
+        reached = [periods * early + scale * late for early, late in zip(warm_up[name], usual, strict=True)]
         reads[name] = [requested, *(min(requested, size) for size in reached[1:])]
     return reads
 

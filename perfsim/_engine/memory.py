@@ -28,9 +28,11 @@ class Memory:
     """`priors` give, by tensor and cache level, the share of first touches that hit on what was there before."""
 
     def __init__(
-        self, machine: Machine, links: Links | None, priors: Mapping[str, list[float]], dirty: float = 0.0
+        self, machine: Machine, links: Links | None, priors: Mapping[str, list[float]], dirty: float, parts: float
     ) -> None:
-        self.machine, self.links, self.dirty = machine, links, dirty
+        self.machine, self.links, self.dirty = machine, links, dirty / parts
+        self.parts = parts
+        """How many such memories the chip has: more than 1 where a few cores stand for all."""
         self.levels = len(machine.latency)
         self.caches = [[Cache(spec) for _ in range(spec.domains)] for spec in machine.chip.caches.values()]
         self.drained = 0.0

@@ -95,6 +95,8 @@ class Run(NamedTuple):
     section: Section
     steps: list[Bound]
     iterations: range
+    kind: int
+    """Runs of one kind have the same steps on tiles of the same shapes."""
 
 
 class Program:
@@ -110,7 +112,7 @@ class Program:
 
     def walk(self, most: int | None = None) -> Iterator[tuple[Bound, int, int]]:
         """Each step with its iteration and depth. `most` keeps only that many last iterations of a loop."""
-        for section, steps, span in self.runs:
+        for section, steps, span, _ in self.runs:
             depth = section.depth
             for iteration in span if most is None else span[-most:]:
                 for bound in steps:
@@ -121,18 +123,17 @@ def lower(tasks: list[Recorded]) -> tuple[list[Program], dict[int, str]]:
     """The program of each task of a launch, and the tensor of each stream."""
     outlines: dict[Skeleton, list[Section]] = {}
     streams: dict[tuple[Any, ...], int] = {}
+    kinds: dict[tuple[Any, ...], int] = {}
     programs = []
     for task, skeleton, slots in tasks:
         if skeleton not in outlines:
             outlines[skeleton] = _sections(skeleton)
-        runs = [
-            Run(
-                section,
-                [_bind(step, slots, streams) for step in section.steps],
-                iterations(section.loop, slots) if section.loop else range(1),
-            )
-            for section in outlines[skeleton]
-        ]
+        runs = []
+        for section in outlines[skeleton]:
+            steps = [_bind(step, slots, streams) for step in section.steps]
+            kind = (section.steps[0], section.depth, *[load.shape for bound in steps for load in bound.loads])
+            span = iterations(section.loop, slots) if section.loop else range(1)
+            runs.append(Run(section, steps, span, kinds.setdefault(kind, len(kinds))))
         programs.append(Program(task, skeleton, runs))
     return programs, {stream: key[0] for key, stream in streams.items()}
 

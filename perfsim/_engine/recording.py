@@ -1,6 +1,8 @@
 """A call, recorded and lowered once. It can be played again with other constants."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +11,7 @@ import numpy as np
 from kernels_ref._counts import Counts, count, reduction_rounds
 from kernels_ref._formats import FORMATS, Array
 from kernels_ref._schedule import Schedule, Scheduled
-from perfsim._engine.program import Section, lower
+from perfsim._engine.program import Run, Section, lower
 
 
 class LaunchRecording:
@@ -24,14 +26,38 @@ class LaunchRecording:
         self.steps = int(self.repeats @ self.step_counts)
         self.runs: Counter[Section] = Counter()
         """How often each section runs, over all items."""
-        for program, repeat in zip(self.programs, self.repeats.tolist(), strict=True):
+        self._kinds: dict[int, Run] = {}
+        table = []
+        for number, (program, repeat) in enumerate(zip(self.programs, self.repeats.tolist(), strict=True)):
             for run in program.runs:
                 self.runs[run.section] += repeat * len(run.iterations)
+                self._kinds.setdefault(run.kind, run)
+                table.append((number, run.kind, len(run.iterations)))
+        self._table = np.array(table, int).reshape(-1, 3).T
+        self.talks = any(program.talks for program in self.programs)
+
+    def totals(self, period: Callable[[Run], list[float]]) -> Array:
+        """Roughly how long each program takes from DRAM, given the period of each run."""
+        program, kind, iterations = self._table
+        periods = np.array([period(run)[-1] for run in self._kinds.values()])
+        return np.bincount(program, periods[kind] * iterations, len(self.programs))
+
+    @cached_property
+    def seats(self) -> tuple[int, int]:
+        """The cores that get work, and the items that run at once."""
+        scheduled, items = self.scheduled, self.scheduled.launch.items
+        cores = min(scheduled.cores, len(items)) if items.core is None else len(set(items.core.tolist()))
+        return cores, min(cores * scheduled.resident, len(items))
+
+    @cached_property
+    def sharing(self) -> int:
+        """After how many heads the pattern of who reads what repeats."""
+        return math.lcm(*{load.place.share for run in self._kinds.values() for b in run.steps for load in b.loads})
 
     @cached_property
     def even(self) -> bool:
         """Whether its items are about equally long, and wait for no messages."""
-        return bool(self.lengths.max() <= 1.15 * self.lengths.min()) and not any(p.talks for p in self.programs)
+        return bool(self.lengths.max() <= 1.15 * self.lengths.min()) and not self.talks
 
     @cached_property
     def distinct(self) -> dict[str, int]:

@@ -13,30 +13,26 @@ class Solo:
     def __init__(self, machine: Machine, prices: dict[Step, Price]) -> None:
         self._machine, self._prices = machine, prices
         self._levels = range(len(machine.latency))
-        self._periods: dict[tuple[object, ...], list[float]] = {}
+        self._periods: dict[int, list[float]] = {}
         self._fills: dict[tuple[object, ...], list[float]] = {}
 
     def period(self, run: Run) -> list[float]:
         """One iteration in the steady state: bound by the core, by its port, or by a buffer's round trip."""
-        key = (run.steps[0].step, *[load.shape for bound in run.steps for load in bound.loads])
-        found = self._periods.get(key)
+        found = self._periods.get(run.kind)
         if found is None:
-            found = self._periods[key] = [self._period(run.section, run.steps, level) for level in self._levels]
+            found = self._periods[run.kind] = [self._period(run.section, run.steps, level) for level in self._levels]
         return found
-
-    def total(self, program: Program) -> float:
-        """The whole program from DRAM, roughly."""
-        return sum([self.period(run)[-1] * len(run.iterations) for run in program.runs])
 
     def fill(self, program: Program) -> list[float]:
         """What filling and draining the pipeline add to the periods, from a run with shortened loops."""
         most = 2 + 2 * max([run.section.loop.stages for run in program.runs if run.section.loop], default=0)
         key: list[object] = [program.skeleton]
-        for _, steps, span in program.runs:
-            key.append(min(most, len(span)))
+        for _, steps, span, kind in program.runs:
+            key += kind, min(most, len(span))
             for bound in steps:
-                for load in bound.loads:  # a clipped last tile counts, to the nearest quarter
-                    key += load.shape, load.step and min(4, 4 * (load.stop - load.start) // load.step - 4 * span[-1])
+                for load in bound.loads:
+                    if load.step:  # a clipped last tile counts, to the nearest quarter
+                        key.append(min(4, 4 * (load.stop - load.start) // load.step - 4 * span[-1]))
         found = self._fills.get(fixed := tuple(key))
         if found is None:
             found = self._fills[fixed] = [

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwspecs._chip import Chip
 from kernels_ref._formats import Array
 from kernels_ref._language.work import Items
-from perfsim._engine.program import Program
+from perfsim._engine.recording import LaunchRecording
 
 _PERIODS_TRIED = 48
 # The first waves run in lockstep. Short items take more of them to drift into their steady state.
@@ -26,18 +27,15 @@ class Skip(NamedTuple):
     """How many stretches of the launch miss as the warm-up does."""
 
 
-def find_skip(
-    items: Items, programs: list[Program], slots: int, domains: int, cached: bool, rough: bool
-) -> Skip | None:
+def find_skip(items: Items, recording: LaunchRecording, slots: int, chip: Chip, rough: bool) -> Skip | None:
     """The items worth dropping, if there are any. A `rough` run does not wait for whole periods."""
-    if len(items) < 3 * slots or any(program.talks for program in programs):
+    if len(items) < 3 * slots or recording.talks:
         return None
-    lengths = np.array([program.length for program in programs])[items.task]
+    lengths, domains, sharing = recording.lengths[items.task], chip.dispatch_domains, recording.sharing
     waves = 1 if rough or lengths.mean() >= _LONG_ITEM else 2 if lengths.mean() >= _SHORT_ITEM else 4
     if items.core is not None and (items.core[slots:] != items.core[:-slots]).any():
-        return None if cached and not rough else _in_lists(items.core, 2 * waves)
+        return None if chip.caches and not rough else _in_lists(items.core, 2 * waves)
 
-    sharing = math.lcm(*{t.place.share for p in programs for run in p.runs for b in run.steps for t in b.loads})
     period, periodic = _period(items.task * sharing + items.head % sharing)
     if rough and (period > 2 * slots or periodic < len(items) // 2):
         if lengths.max() > 1.15 * lengths.min() or items.core is not None:

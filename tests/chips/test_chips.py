@@ -34,7 +34,9 @@ def test_a_starting_file_is_the_same_chip(name, suffix, tmp_path):
     assert load_chip(path) == load_chip(name)
 
 
-@pytest.mark.parametrize(("name", "tflops"), [("a100", 312), ("mi300x", 1307), ("wormhole-n150", 131), ("ascend-910b", 354)])
+@pytest.mark.parametrize(
+    ("name", "tflops"), [("a100", 312), ("mi300x", 1307), ("wormhole-n150", 131), ("ascend-910b", 354)]
+)
 def test_peak_rates_are_the_published_ones(name, tflops):
     assert round(load_chip(name).peak_flops() / 1e12) == tflops
 
@@ -67,7 +69,10 @@ def test_the_noc_is_two_one_way_tori_on_the_real_floor_plan():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('base = "h100"\ndram.bandwith = "2 TB/s"', r"mine.toml: unknown field 'dram.bandwith'. Did you mean 'bandwidth'"),
+        (
+            'base = "h100"\ndram.bandwith = "2 TB/s"',
+            r"mine.toml: unknown field 'dram.bandwith'. Did you mean 'bandwidth'",
+        ),
         ('base = "h100"\ndram.bandwidth = 2000', r"mine.toml: dram.bandwidth: 2000 is not a bandwidth.*GB/s"),
         ('base = "h101"', "Did you mean 'h100'"),
         ('base = "mine.toml"', "in a circle"),
@@ -85,7 +90,9 @@ def test_a_mistake_names_the_file_and_the_field(text, message, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_chip_file_may_come_from_any_editor(encoding, tmp_path):
-    (path := tmp_path / "fast.toml").write_bytes('base = "H100"\r\n[dram]\r\nbandwidth = "6704 GB/s"\r\n'.encode(encoding))
+    (path := tmp_path / "fast.toml").write_bytes(
+        'base = "H100"\r\n[dram]\r\nbandwidth = "6704 GB/s"\r\n'.encode(encoding)
+    )
     workload = {"batch": 16, "heads_q": 8, "seq_kv": "8k"}
     fast, usual = perfsim.simulate("flash", path, workload), perfsim.simulate("flash", "h100", workload)
     assert fast.floor_us == pytest.approx(usual.floor_us / 2)

@@ -34,7 +34,9 @@ SMALL = {"cores": 8, "caches.l2.capacity": "1 MiB"}
     ],
 )
 def test_skipped_waves_and_long_strides_count_the_same(chip, changes, workload, config):
-    folded, exact = (perfsim.simulate("flash", perfsim.load_chip(chip, changes), workload, config, exact=e) for e in (0, 1))
+    folded, exact = (
+        perfsim.simulate("flash", perfsim.load_chip(chip, changes), workload, config, exact=e) for e in (0, 1)
+    )
     for name in ("requested_read", "requested_write", "flops_issued", "reduction_rounds", "reduction_messages"):
         assert folded.numbers()[name] == exact.numbers()[name]
     assert folded.time_us == pytest.approx(exact.time_us, rel=0.03)

@@ -15,11 +15,14 @@ def read(core, view, blocks):
 
 @pytest.mark.parametrize("profile", [None, "datasheet"])
 @pytest.mark.parametrize(
-    ("chip", "cores", "measured"), [("wormhole-n150", 1, 30.4), ("wormhole-n150", 64, 160.6), ("blackhole-p100a", 110, 258.7)]
+    ("chip", "cores", "measured"),
+    [("wormhole-n150", 1, 30.4), ("wormhole-n150", 64, 160.6), ("blackhole-p100a", 110, 258.7)],
 )
 def test_bytes_a_cycle_are_within_15_percent(chip, cores, measured, profile):
     data = Tensor("data", (1, cores, 32 * PAGES, 32), "bf16")
     items = Items.grid([Task(read, view=data.at(), blocks=Blocks(0, 32 * PAGES, 32 * 16))], 1, cores)
     kernel = Kernel("reader", lambda *_: Plan([Launch("read", items)]))
-    result = perfsim.simulate(kernel, perfsim.load_chip(chip, {"overheads.launch": "0 us"}), exact=True, profile=profile)
+    result = perfsim.simulate(
+        kernel, perfsim.load_chip(chip, {"overheads.launch": "0 us"}), exact=True, profile=profile
+    )
     assert result.read_bytes("dram") / (result.time_us * result.clock_mhz) == pytest.approx(measured, rel=0.15)

@@ -101,7 +101,9 @@ def test_each_launch_and_each_kind_of_call_has_its_overhead():
 def test_the_clock_falls_with_matrix_load():
     # 65,536 FLOPs in 96 cycles. The period is 1 + heat / time, and time is 96 ns x period: so 2 needs heat = 192 ns.
     droop = 100 * 192e-9 / 65536e-15
-    result = play(launch(Task(multiply, rows=32)), chip={"clock_droop": f"{droop} %/PFLOPS", "overheads.launch": "0 us"})
+    result = play(
+        launch(Task(multiply, rows=32)), chip={"clock_droop": f"{droop} %/PFLOPS", "overheads.launch": "0 us"}
+    )
     assert result.clock_mhz == pytest.approx(500)
 
 

@@ -72,7 +72,9 @@ def test_it_matches_pytorch(causal):
     torch = pytest.importorskip("torch")
     random = np.random.default_rng(1)
     q, k, v = (random.standard_normal((2, heads, 150, 48), np.float32) for heads in (6, 2, 2))
-    theirs = torch.nn.functional.scaled_dot_product_attention(*map(torch.tensor, (q, k, v)), is_causal=causal, enable_gqa=True)
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        *map(torch.tensor, (q, k, v)), is_causal=causal, enable_gqa=True
+    )
     ours = attention(q, k, v, causal=causal)
     assert ours.dtype == np.float32
     np.testing.assert_allclose(ours, theirs.numpy(), atol=3e-6)

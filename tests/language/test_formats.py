@@ -57,4 +57,10 @@ def test_a_block_float_clamps_where_rounding_up_would_overflow():
 
 
 def test_tile_sizes():
-    assert [FORMATS[name].bytes(32, 32) for name in ("fp32", "bf16", "fp8", "bfp8", "bfp4")] == [4096, 2048, 1024, 1088, 576]
+    assert [FORMATS[name].bytes(32, 32) for name in ("fp32", "bf16", "fp8", "bfp8", "bfp4")] == [
+        4096,
+        2048,
+        1024,
+        1088,
+        576,
+    ]

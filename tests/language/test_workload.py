@@ -59,7 +59,11 @@ def test_any_text_is_lengths_or_a_clear_error(text):
         assert all(type(n) is int for n in (lengths if isinstance(lengths, tuple) else [lengths]))
 
 
-@given(st.lists(st.sampled_from(["tile_q", "splits", "reduce", "pack_gqa", "=", "=", ";", "64", "-1", "x", " "])).map("".join))
+@given(
+    st.lists(st.sampled_from(["tile_q", "splits", "reduce", "pack_gqa", "=", "=", ";", "64", "-1", "x", " "])).map(
+        "".join
+    )
+)
 def test_any_set_flag_is_a_config_or_a_clear_error(text):
     kernel = load_kernel("flash")
     try:

@@ -1,0 +1,53 @@
+import itertools
+import json
+
+import pytest
+
+import perfsim
+
+DECODE = {"model": "llama-3-8b", "seq_kv": 8192}
+
+
+def test_it_finds_the_best_of_every_legal_config():
+    best = perfsim.tune("tt-decode", "wormhole-n150", DECODE, jobs=1)
+    everything = {
+        "tile_kv": [32 << n for n in range(7)],
+        "max_cores_per_head": range(1, 9),
+        "reduce": ["tree", "serial"],
+    }
+    fastest = min(
+        row["time_us"] for row in perfsim.sweep("tt-decode", None, DECODE, vary=everything, jobs=1) if row["time_us"]
+    )
+    assert best[0].time_us <= 1.02 * fastest
+    assert all(a.time_us <= b.time_us for a, b in itertools.pairwise(best))
+    about = best[0].tuning
+    assert about["speedup"] == pytest.approx(perfsim.simulate("tt-decode", workload=DECODE).time_us / best[0].time_us)
+    assert about["vendor_config"]["k_chunk_size"] == about["config"]["tile_kv"]
+    assert about["merged"] > 0 and best[0].config["fidelity"] == "hifi2"
+
+
+def test_a_key_with_no_effect_is_named(cli):
+    assert "max_cores_per_head has no effect" in cli("tune tt-decode --model llama-3-8b --batch 32 --seq-kv 1k").stdout
+
+
+def test_set_keys_stay_fixed_and_unshipped_ones_are_tried_only_on_request(cli):
+    line = "tune tt-prefill --heads-q 8 --heads-kv 1 --seq-q 2k --causal --set q_chunk_size=32 --set tile_kv=256 --json"
+    plain, asked = (json.loads(cli(line + more).stdout) for more in ("", " --include multicast"))
+    assert {(found["config"]["tile_q"], found["config"]["multicast"]) for found in plain} == {(32, False)}
+    assert asked[0]["config"]["multicast"]
+
+
+def test_one_config_serves_several_shapes():
+    best = perfsim.tune("tt-decode", workload={"heads_q": 8, "heads_kv": 1}, vary={"seq_kv": [256, 8192]}, jobs=1)[0]
+    times = [
+        perfsim.simulate(
+            "tt-decode", None, {"heads_q": 8, "heads_kv": 1, "seq_kv": keys}, best.tuning["config"]
+        ).time_us
+        for keys in (256, 8192)
+    ]
+    assert best.tuning["times_us"] == pytest.approx(times)
+
+
+def test_if_nothing_runs_the_reason_is_given():
+    with pytest.raises(perfsim.Refusal, match="causal"):
+        perfsim.tune("moonmath", workload={"seq_q": 64, "causal": True})
