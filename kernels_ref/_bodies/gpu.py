@@ -23,7 +23,7 @@ def append_and_attend(core: Core, *, new: tuple[tuple[View, View], ...], fresh: 
 
 def walk_and_attend(core: Core, *, passes: int, **arguments: Any) -> None:
     """Scan the batch for the next tile, in `passes` more than the one that any tile takes, then attend."""
-    core.mark("walk", 1024 * passes)
+    core.mark("walk", times=passes)
     attend(core, **arguments)
 
 
@@ -35,4 +35,4 @@ def reset_counter(core: Core, *, counter: View) -> None:
 def leave(core: Core, *, counter: View, thread_blocks: int) -> None:
     """Thread blocks that start, look at the schedule, and find nothing to do."""
     core.load(counter, space="registers")
-    core.mark("vacant", 1024 * thread_blocks)
+    core.mark("vacant", times=thread_blocks)

@@ -68,7 +68,7 @@ def score_blocks(
             for block in core.loop(blocks, stages=stages):
                 with core.stage("score"):
                     # Where two sequences meet in a step, each has a narrower block and its share of the barrier.
-                    core.mark("step", 1024 * block.size / tile_kv)
+                    core.mark("step", times=block.size / tile_kv)
                     warpgroups = -(-block.size // _WARPGROUP_KEYS)
                     scores = core.matmul(core.load(k[block]), queries.T, rereads=warpgroups).T
                 logits = _sum_heads(core, scores, factors, heads)

@@ -215,7 +215,7 @@ def combine(core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, 
     parts = blocks.size // rows
     state = Softmax.empty(core, rows, style)
     for block in core.loop(blocks):
-        core.mark("parts", 1024 * parts)
+        core.mark("parts", times=parts)
         piece = Softmax.unpacked(core.load(partials[block], space="registers"))
         tops = core.apply(lambda top, total: np.where(total == 0, LOWEST, top), piece.top, piece.total)
         top = core.fold(tops, parts, "max")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hwspecs._chip import Chip
+from hwspecs._errors import Refusal
 from kernels_ref._bodies.softmax import Style, Sweep, attend, combine
 from kernels_ref._kernel import Reduce
 from kernels_ref._language.tensors import Blocks, Mask, Peer, Tensor, View
@@ -58,6 +59,11 @@ class Tiling:
     _made: list[int] = field(default_factory=lambda: [0])
 
     def __post_init__(self) -> None:
+        if min(self.tile_q, self.tile_kv, self.pack) < 1 or self.problem.workload.group % self.pack:
+            raise Refusal(
+                f"Tiles of {self.tile_q} x {self.tile_kv} with {self.pack} heads packed make no sense. Each must be "
+                f"1 or more, and the packed heads must divide the group of {self.problem.workload.group}."
+            )
         if self.style is None:
             object.__setattr__(self, "style", style_for(self.problem))
 
@@ -75,12 +81,15 @@ class Tiling:
         low, high = self.problem.visible(lengths, first)[0], self.problem.visible(lengths, last)[1]
         return range(low // self.tile_kv, cdiv(high, self.tile_kv))
 
+    def mask(self, lengths: Lengths, tile: int) -> Mask:
+        """Which keys each row of a query tile sees."""
+        w, past = self.problem.workload, lengths.keys - lengths.queries
+        return Mask(lengths.keys, tile * self.tile_q, self.pack, past, w.causal, w.window)
+
     def sweeps(self, lengths: Lengths, tile: int, blocks: range) -> tuple[Sweep, ...]:
         """`blocks` as runs: masked ones at the edges, and between them those that every row sees whole."""
-        w, size = self.problem.workload, self.tile_kv
+        size, mask = self.tile_kv, self.mask(lengths, tile)
         first, last = self._tokens(lengths, tile)
-        past = lengths.keys - lengths.queries
-        mask = Mask(lengths.keys, tile * self.tile_q, self.pack, past, w.causal, w.window)
         clear = min(max(blocks.start, cdiv(self.problem.visible(lengths, last)[0], size)), blocks.stop)
         edge = max(clear, min(blocks.stop, self.problem.visible(lengths, first)[1] // size))
         runs = [(blocks.start, clear, mask), (clear, edge, None), (edge, blocks.stop, mask)]

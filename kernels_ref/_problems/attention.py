@@ -182,7 +182,14 @@ class Attention(Problem):
         return np.arange(self.out.shape[2])[:, None] < np.array(self.out.lengths)[:, None, None, None]
 
     def check(self, arrays: Arrays, output: Array) -> Check:
-        return attention_oracle.check(self.workload, arrays, output)
+        return attention_oracle.check(self.workload, arrays, output, self.score)
+
+    def score(self, scores: Array, head: Array, distance: Array) -> Array:
+        """Override this to tell the oracle of a variant of attention. The arguments broadcast together.
+
+        `scores` are scaled and capped, `head` is the query head, and `distance` is how far the key lies behind.
+        """
+        return scores
 
     def _canonical(self, array: Array) -> Array:
         return array.swapaxes(1, 2) if self.workload.layout == "bshd" else array

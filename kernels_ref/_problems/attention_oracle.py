@@ -1,6 +1,7 @@
 """Textbook attention in float64. It shares no code with the kernels, their views or their masks."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,17 +11,19 @@ from kernels_ref._workload import Workload
 
 _SCORES_AT_ONCE = 2**22
 
-# The signature of `attend`, which a variant of attention replaces.
-Attend = Callable[[Array, Array, Array, Array, float, float | None, str], tuple[Array, Array]]
+# From scaled scores, query heads and distances to the scores that a variant of attention wants.
+Score = Callable[[Array, Array, Array], Array]
+# The signature of `attend`, for a problem that has a tolerance of its own.
+Attend = Callable[..., tuple[Array, Array]]
 
 
-def check(workload: Workload, arrays: Arrays, output: Array, inner: Attend | None = None) -> Check:
+def check(workload: Workload, arrays: Arrays, output: Array, score: Score, inner: Attend | None = None) -> Check:
     """Compare an output, in the workload's layout, with the oracle."""
-    expected, tolerance = reference(workload, arrays, inner)
+    expected, tolerance = reference(workload, arrays, score, inner or attend)
     return compare(output.swapaxes(1, 2) if workload.layout == "bshd" else output, expected, tolerance)
 
 
-def reference(w: Workload, arrays: Arrays, inner: Attend | None = None) -> tuple[Array, Array]:
+def reference(w: Workload, arrays: Arrays, score: Score, inner: Attend) -> tuple[Array, Array]:
     """The exact output as [batch, heads, tokens, width], and how far each element may be from it."""
     if w.layout == "bshd":
         arrays = {name: array.swapaxes(1, 2) if array.ndim == 4 else array for name, array in arrays.items()}
@@ -39,12 +42,21 @@ def reference(w: Workload, arrays: Arrays, inner: Attend | None = None) -> tuple
                 seen = (age >= 0) & (age < (w.window or keys))
                 q = arrays["q"][b, heads, first : tokens[-1] + 1].astype(np.float64)
                 at = (b, heads, slice(first, tokens[-1] + 1))
-                expected[at], tolerance[at] = (inner or attend)(q, k, v, seen, w.scale or 1.0, w.softcap, w.dtype)
+                behind = keys - queries + tokens[:, None] - np.arange(keys)
+                adjust = partial(_adjusted, score, np.arange(w.heads_q)[heads, None, None], behind)
+                expected[at], tolerance[at] = inner(q, k, v, seen, w.scale or 1.0, w.softcap, w.dtype, adjust)
     return expected, tolerance
 
 
 def attend(
-    q: Array, k: Array, v: Array, seen: Array, scale: float, softcap: float | None, format: str
+    q: Array,
+    k: Array,
+    v: Array,
+    seen: Array,
+    scale: float,
+    softcap: float | None,
+    format: str,
+    adjust: Callable[[Array], Array] = np.asarray,
 ) -> tuple[Array, Array]:
     """softmax(q k^T) v over the keys that each row has `seen`, and the tolerance of each element.
 
@@ -57,7 +69,7 @@ def attend(
         size = np.abs(q) @ np.abs(k).T * scale
         if softcap:
             scores = softcap * np.tanh(scores / softcap)
-        scores = np.where(seen, scores, -np.inf)
+        scores = np.where(seen, adjust(scores), -np.inf)
         top = scores.max(axis=-1, keepdims=True)
         weights = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = weights.sum(axis=-1, keepdims=True)
@@ -71,6 +83,10 @@ def attend(
         largest = np.where(seen, size, 0).max(axis=-1, keepdims=True)
         summing = arithmetic.roundoff * mass * (8 + 4 * largest + np.sqrt(len(k)) / 4)
         return out, stored.step(np.abs(out) + rounding) + rounding + summing
+
+
+def _adjusted(score: Score, heads: Array, distances: Array, scores: Array) -> Array:
+    return score(scores, heads, distances)
 
 
 def _cache(w: Workload, arrays: Arrays, name: str, b: int, head: int) -> Array:

@@ -1,5 +1,7 @@
 """Attention whose scores pass through memory, and so are rounded to a storage format before the softmax."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kernels_ref._formats import FORMATS, Array
@@ -12,7 +14,7 @@ class StoredScores(Attention):
     """The same exact answer. Its tolerance also has the rounding of the scores, which a fused kernel never does."""
 
     def check(self, arrays: Arrays, output: Array) -> Check:
-        return attention_oracle.check(self.workload, arrays, output, _attend)
+        return attention_oracle.check(self.workload, arrays, output, self.score, _attend)
 
 
 def score_format(dtype: str) -> str:
@@ -21,10 +23,17 @@ def score_format(dtype: str) -> str:
 
 
 def _attend(
-    q: Array, k: Array, v: Array, seen: Array, scale: float, softcap: float | None, format: str
+    q: Array,
+    k: Array,
+    v: Array,
+    seen: Array,
+    scale: float,
+    softcap: float | None,
+    format: str,
+    adjust: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
     """Rounded scores leave each weight within an interval. The errors add up like a random walk."""
-    expected, tolerance = attention_oracle.attend(q, k, v, seen, scale, softcap, format)
+    expected, tolerance = attention_oracle.attend(q, k, v, seen, scale, softcap, format, adjust)
     stored = FORMATS[score_format(format)]
     with np.errstate(all="ignore"):
         scores = q @ k.T * scale
