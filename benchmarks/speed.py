@@ -90,9 +90,8 @@ def engine(unit: float) -> None:
     print(f"Re-timing the first row at the smallest budget: {rough / unit:.4f} units")
     print(f"Exact mode: {count_ops(recording.schedule) * unit / exact:,.0f} tile operations a unit")
     command = [sys.executable, "-m", "perfsim", "run", "flash", "--heads-q", "8", "--seq-kv", "1k"]
-    print(
-        f"A small `perfsim run`: {best(lambda: subprocess.check_output(command), clock=time.perf_counter):.2f} s of wall time"
-    )
+    wall = best(lambda: subprocess.check_output(command), clock=time.perf_counter)
+    print(f"A small `perfsim run`: {wall:.2f} s of wall time")
 
 
 def values() -> None:

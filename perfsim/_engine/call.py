@@ -9,7 +9,7 @@ from typing import Literal
 from hwspecs._chip import Chip
 from perfsim._engine.caches import hit_share
 from perfsim._engine.dispatch import Progress
-from perfsim._engine.launch import Budget, Conditions, Played, play_launch
+from perfsim._engine.launch import SKETCH, Budget, Conditions, Played, play_launch
 from perfsim._engine.memory import Memory
 from perfsim._engine.pricing import EXPOSED, POWER, Constants
 from perfsim._engine.recording import Recording
@@ -20,6 +20,7 @@ Timing = Literal["kernel", "graph", "host"]
 Priors = dict[str, list[float]]
 # Launches already played: each with the dirty bytes and the cached shares that it left.
 Known = dict[object, tuple[Played, float, Priors]]
+_MINOR = 0.05
 _UNPLAYED = {"overheads": None, "sources": None}
 
 
@@ -63,6 +64,7 @@ def play(
     priors = {name: left for launch in recording.launches for name in launch.counts.read}
     dirty = (chip.dram.dirty or 0) * caches[-1].capacity if caches and cache == "cold" else 0.0
 
+    budgets = _budgets(recording, chip, budget)
     launches: list[Played] = []
     overheads: list[float] = []
     now = extra
@@ -76,7 +78,7 @@ def play(
         if outcome is None:
             with _no_collection():
                 conditions = Conditions(priors, dirty, now, overheads[-1])
-                played, memory = play_launch(launch, chip, prices, conditions, budget, timeline, progress)
+                played, memory = play_launch(launch, chip, prices, conditions, budgets[number], timeline, progress)
             outcome = played, memory.dirty * memory.parts, _left_behind(recording, number, memory, priors, left, chip)
             if known is not None:
                 known[key] = outcome
@@ -84,6 +86,18 @@ def play(
         launches.append(played)
         now += played.seconds
     return Call(launches, overheads, extra if launches else 0.0)
+
+
+def _budgets(recording: Recording, chip: Chip, budget: Budget) -> list[Budget]:
+    """Copies and merges have many small items. Where they are a small part of the call, a sketch of them will do."""
+    peak = chip.peak_flops()
+    sizes = [
+        max(sum(own.distinct.values()) / chip.dram.bandwidth, own.counts.flops / peak) for own in recording.launches
+    ]
+    minor = [not own.counts.flops and own.steps > budget.exact_steps / 4 for own in recording.launches]
+    return [
+        SKETCH if plain and size < _MINOR * sum(sizes) else budget for plain, size in zip(minor, sizes, strict=True)
+    ]
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Timing one launch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from perfsim._engine.player import Player
 from perfsim._engine.pricing import POWER, Constants, Price, price
 from perfsim._engine.program import Step
 from perfsim._engine.recording import LaunchRecording
-from perfsim._engine.sample import sample, share_of
+from perfsim._engine.sample import miniature, sample, share_of
 from perfsim._engine.solo import Solo
 from perfsim._engine.strider import Strider
 from perfsim._engine.timeline import Timeline
@@ -91,6 +92,9 @@ def play_launch(
     scheduled, parts = recording.scheduled, 1.0
     if budget.cores and not recording.talks:
         scheduled, parts = sample(scheduled, chip, budget.cores)
+    elif recording.steps > budget.exact_steps / _BRIEF_ITEM:
+        scheduled, parts = miniature(recording, chip)
+        budget = replace(budget, exact_steps=budget.exact_steps / parts, strides=math.ceil(budget.strides / parts))
     launch, programs, machine = scheduled.launch, recording.programs, Machine(share_of(chip, parts), clock, dram_load)
     queues = dispatch.queues(scheduled, chip.dispatch_domains, recording.even)
     cores = sorted({core for queue in queues for core, _ in queue.seats})
@@ -101,7 +105,7 @@ def play_launch(
         timeline.begin(conditions.start, machine.clock)
 
     skip, resident = None, -(-slots // len(cores))
-    steps = recording.steps
+    steps = int(recording.step_counts[launch.items.task].sum())
     if steps > budget.exact_steps:
         skip = find_skip(launch.items, recording, slots, chip, rough=not budget.strides)
         steps -= 0 if skip is None else int(recording.step_counts[launch.items.task[skip.dropped]].sum())
@@ -117,18 +121,22 @@ def play_launch(
     work = weights[launch.items.task]
     ends = _ends(queues, skip, work)
     cycles = max(ends) + max(0.0, memory.drained - max(queue.end for queue in queues))
+    reads = _reads(recording, tallies, skip, memory)
+    if skip is not None:  # whatever the window suggests, DRAM has to carry the skipped bytes too
+        moved = sum(reach[-1] for reach in reads.values()) + recording.counts.written.total()
+        cycles = max(cycles, moved / parts * machine.pipe[-1])
     kept = 1 if skip is None else 1 - work[skip.dropped].sum() / work.sum()
-    busy, stages = _busy(recording, prices, constants, 1 / (len(cores) * machine.clock))
+    busy, stages = _busy(recording, prices, constants, 1 / (recording.seats[0] * machine.clock))
     seated = sum(end * len({core for core, _ in q.seats}) for end, q in zip(ends, queues, strict=True))
     seated = min(seated, float(work.sum()) * cycles / max(work.max(), work.sum() / slots, 1e-9))
     outcome = Played(
         seconds=cycles / machine.clock,
         clock=machine.clock,
-        reads=_reads(recording, tallies, skip, memory),
-        cores=len(cores),
+        reads=reads,
+        cores=recording.seats[0],
         busy=busy,
         stages=stages,
-        seated=seated / (chip.cores * cycles) if cycles else 1.0,
+        seated=seated * recording.seats[0] / (len(cores) * chip.cores * cycles) if cycles else 1.0,
         links={link: time / kept / machine.clock for link, time in links.loads().items()} if links else {},
         positions=links.positions if links else {},
     )

@@ -55,6 +55,21 @@ class LaunchRecording:
         return math.lcm(*{load.place.share for run in self._kinds.values() for b in run.steps for load in b.loads})
 
     @cached_property
+    def broadcasts(self) -> bool:
+        """Whether items of different sequences, or of any heads, read the same data."""
+        items = self.scheduled.launch.items
+        sequences, heads = np.ptp(items.sequence) > 0, items.head.max() >= self.sharing
+        places = {load.place for run in self._kinds.values() for bound in run.steps for load in bound.loads}
+        return any(
+            (
+                sequences
+                and (place.joined or place.tensor.shape[0] == 1 or (place.tensor.shared and not place.tensor.copied))
+            )
+            or (heads and (place.tensor.shape[1] == 1 or not place.stride))
+            for place in places
+        )
+
+    @cached_property
     def even(self) -> bool:
         """Whether its items are about equally long, and wait for no messages."""
         return bool(self.lengths.max() <= 1.15 * self.lengths.min()) and not self.talks

@@ -1,11 +1,17 @@
 """A slice of the chip that stands for the whole: some cores, their items, and their share of the memory."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from hwspecs._chip import Chip
 from kernels_ref._schedule import Scheduled
+from perfsim._engine.recording import LaunchRecording
+from perfsim._engine.waves import find_period
+
+_LEAST_CORES = 16
+_WAVE_SLACK = 0.03
 
 
 def sample(scheduled: Scheduled, chip: Chip, cores: int) -> tuple[Scheduled, float]:
@@ -28,6 +34,30 @@ def sample(scheduled: Scheduled, chip: Chip, cores: int) -> tuple[Scheduled, flo
         return scheduled, 1.0
     launch = replace(scheduled.launch, items=items.take(np.flatnonzero(chosen)))
     return replace(scheduled, launch=launch, cores=kept), whole / kept
+
+
+def miniature(recording: LaunchRecording, chip: Chip) -> tuple[Scheduled, float]:
+    """The same launch with fewer items on fewer cores, where that changes nothing; and how many times smaller it is.
+
+    Equal items that share data only with their neighbours behave alike in any number, so long as they
+    come in whole periods and make the same waves.
+    """
+    scheduled = recording.scheduled
+    items, cores = scheduled.launch.items, scheduled.cores
+    private = any(cache.domains > chip.dispatch_domains for cache in chip.caches.values())
+    if chip.noc or private or items.core is not None or not recording.even or recording.broadcasts:
+        return scheduled, 1.0
+    period, periodic = find_period(items, recording.sharing)
+    if periodic < len(items):
+        return scheduled, 1.0
+    period, waves = math.lcm(period, chip.dispatch_domains), len(items) / cores
+    for kept in range(math.lcm(_LEAST_CORES, chip.dispatch_domains), cores // 2, chip.dispatch_domains):
+        count = round(waves * kept / period) * period
+        same = math.ceil(count / kept) == math.ceil(waves) and abs(count / kept - waves) <= _WAVE_SLACK
+        if same and min(count, kept) >= max(_LEAST_CORES, period):
+            launch = replace(scheduled.launch, items=items.take(np.arange(count)))
+            return replace(scheduled, launch=launch, cores=kept), len(items) / count
+    return scheduled, 1.0
 
 
 def share_of(chip: Chip, parts: float) -> Chip:

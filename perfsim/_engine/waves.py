@@ -36,7 +36,7 @@ def find_skip(items: Items, recording: LaunchRecording, slots: int, chip: Chip, 
     if items.core is not None and (items.core[slots:] != items.core[:-slots]).any():
         return None if chip.caches and not rough else _in_lists(items.core, 2 * waves)
 
-    period, periodic = _period(items.task * sharing + items.head % sharing)
+    period, periodic = find_period(items, sharing)
     if rough and (period > 2 * slots or periodic < len(items) // 2):
         if lengths.max() > 1.15 * lengths.min() or items.core is not None:
             return _thinned(len(items), slots, slots if items.core is not None else math.lcm(domains, sharing), waves)
@@ -59,8 +59,9 @@ def find_skip(items: Items, recording: LaunchRecording, slots: int, chip: Chip, 
     return Skip(window, gone, index >= warm, -(-periodic // period) if long else 1)
 
 
-def _period(codes: Array) -> tuple[int, int]:
-    """The shortest period with the longest reach, and how many leading codes keep to it."""
+def find_period(items: Items, sharing: int) -> tuple[int, int]:
+    """The shortest period with the longest reach, and how many leading items keep to it."""
+    codes = items.task * sharing + items.head % sharing
     starts = np.flatnonzero(codes[1 : len(codes) // 3] == codes[0]) + 1
     candidates = starts[:_PERIODS_TRIED].tolist()
     if len(starts) > _PERIODS_TRIED:  # a long run of one code hides the real period behind it
