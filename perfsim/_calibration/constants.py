@@ -111,6 +111,7 @@ def chip_constants(chip: Chip) -> dict[str, Constant]:
     """The figures of a chip that may be fitted, by dotted path."""
     last_cache = next(reversed(chip.caches), "")
     found = {path.replace("*", last_cache): constant for path, constant in _CHIP.items()}
+    found["port.miss_bandwidth"] = found["port.miss_bandwidth"]._replace(high=chip.port.bandwidth)
     unused = {
         "dram.lockstep": chip.noc is None,
         "port.request": chip.dram.page is None,

@@ -1,0 +1,74 @@
+"""Predictions against real chips: the figures in docs/accuracy.md, and the rankings that vendors report."""
+
+import os
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import perfsim
+from perfsim import simulate
+from perfsim._calibration.calibrate import fitted_rows
+from perfsim._calibration.cases import read_cases
+from perfsim._calibration.validate import predict
+
+PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text()
+FIGURES = {suite: float(mean) for suite, mean in re.findall(r"^\| `([\w-]+)` \| \d+ \| [^|]+ \| ([\d.]+) \|", PAGE, re.M)}
+TABLES = sorted(Path(os.environ["PERFSIM_TIMINGS"]).glob("*.csv")) if "PERFSIM_TIMINGS" in os.environ else []
+
+
+@pytest.mark.skipif(not TABLES, reason="set PERFSIM_TIMINGS to a folder of the public timing tables")
+@pytest.mark.parametrize("suite", FIGURES)
+def test_a_sample_of_each_suite_keeps_to_its_figure(suite):
+    cases = [case for case in read_cases(TABLES).rows if case.suite == suite]
+    fitted = fitted_rows(cases)
+    cases = [case for row, case in enumerate(cases) if row not in fitted] or cases
+    errors = [abs(predict(None, case).error_pct) for case in random.Random(1).sample(cases, min(12, len(cases)))]
+    # A sample's mean strays from the suite's by its standard error.
+    assert np.mean(errors) <= FIGURES[suite] + 2 * np.std(errors, ddof=1) / len(errors) ** 0.5
+
+
+def test_the_page_has_a_figure_for_each_suite():
+    assert len(FIGURES) == 25
+
+
+def test_the_example_table_is_predicted_closely():
+    assert all(abs(prediction.error_pct) < 15 for prediction in perfsim.validate("example", jobs=1).predictions)
+
+
+def test_blackhole_mla_is_fastest_on_three_cores_a_head():
+    """tt-metal issue 56785: 112, 80, 72, 80 and 92 us on 1, 2, 3, 4 and 6 cores."""
+    workload = {"batch": 4, "heads_q": 128, "heads_kv": 1, "seq_kv": 1025, "head_dim": 576, "head_dim_v": 512}
+    workload |= {"latent": True, "kv_dtype": "bfp8", "page_size": 64}
+    config = {"tile_kv": 128, "head_slices": 4, "q_in_l1": True, "fidelity": "hifi4"}
+    times = {n: simulate("tt-decode", "blackhole", workload, config | {"max_cores_per_head": n}).time_us for n in (1, 2, 3, 4, 6)}
+    assert min(times, key=times.get) == 3
+    assert times[6] / times[3] == pytest.approx(1.29, abs=0.12)
+
+
+def test_blackhole_prefill_gains_nothing_from_gqa():
+    workload = {"heads_q": 32, "seq_q": 4096, "causal": True, "dtype": "bfp8"}
+    results = [simulate("tt-prefill", "blackhole", workload | {"heads_kv": n}, {"tile_q": 128, "tile_kv": 128}) for n in (1, 8, 32)]
+    assert len({result.time_us for result in results}) == 1 and results[0].bound in ("dram", "noc")
+
+
+def test_a_short_tree_decode_on_wormhole_takes_about_7_to_10_us():
+    workload = {"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": 128, "kv_dtype": "bfp8", "page_size": 32}
+    assert 7 <= simulate("tt-decode", "wormhole-n150", workload).time_us <= 13
+
+
+@pytest.mark.parametrize("rounding", ["rtne", "rtna", "rtz"])
+def test_moonmath_is_ahead_of_aiter_and_its_tail_split_helps(rounding):
+    workload, config = {"batch": 2, "heads_q": 24, "seq_q": 8192}, {"rounding": rounding}
+    split, whole = (simulate("moonmath", None, workload, config | {"tail_split": on}).time_us for on in (True, False))
+    assert split < 0.97 * whole and split < simulate("aiter-v3", None, workload, config).time_us
+
+
+@pytest.mark.parametrize(("kernel", "config", "slope"), [("flashmla", {}, 54.5), ("typhoon-mla", {"form": "typhoon"}, 27.3)])
+def test_mla_times_grow_with_the_prefix_as_published(kernel, config, slope):
+    """Nanoseconds a prefix token, from Table 3 of arXiv:2509.21081."""
+    workload = {"model": "deepseek-v3", "batch": 128, "own_tokens": 312}
+    short, long = (simulate(kernel, "h100", workload | {"shared_prefix": n}, config).time_us for n in (4759, 26472))
+    assert 1000 * (long - short) / (26472 - 4759) == pytest.approx(slope, rel=0.15)
