@@ -191,7 +191,7 @@ def _calibrate(
 def _unknowns(chip: Chip, timer: Retimer, rows: list[int], start: Profile) -> tuple[list[Unknown], Values]:
     base = Values(fitted_figures(chip, start), {})
     unknowns = [
-        Unknown("", path, constant, base.figures.get(path, figure(chip, path) or constant.start))
+        Unknown("", path, constant, base.figures.get(path, constant.start or figure(chip, path)))
         for path, constant in chip_constants(chip).items()
         if path not in chip.pinned
     ]

@@ -13,7 +13,10 @@ MOST_A_GENERATION = 8
 
 
 class Constant(NamedTuple):
-    """`typical` is the size of a change that matters: the scale of the fit's steps and of its pull to the start."""
+    """`typical` is the size of a change that matters: the scale of the fit's steps and of its pull to the start.
+
+    A fit of a chip's figure begins from `start` where there is one, and else from the chip's own value.
+    """
 
     meaning: str
     unit: Dimension | str
@@ -43,7 +46,7 @@ _CHIP = {
     "dram.latency_rise": Constant("Extra latency at full load, in idle latencies", "", 0, 12, 1.5),
     "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2, 3),
     "caches.*.usable": Constant("The share of the cache within which reuse always hits", "", 0.1, 1, 0.15),
-    "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600),
+    "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600, 2500),
     "dram.dirty": Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
     "overheads.host": Constant("What a call from the host adds", DURATION, 0, 50e-6, 3e-6),
     "overheads.graph": Constant("What replaying a graph adds", DURATION, 0, 10e-6, 1e-6),
@@ -79,17 +82,17 @@ _CHOSEN: dict[str, tuple[str, ...]] = {
     "fa2": ("exposed", "item", "step", "tile", "append", "parts", "merge", "gather"),
     "fa3": ("exposed", "item", "step", "tile", "gather", "walk", "parts", "vacant"),
     "fa3-mla": ("exposed", "item", "step", "walk", "parts", "merge", "vacant"),
-    "flashinfer": ("exposed", "item", "step", "tile", "parts"),
+    "flashinfer": ("exposed", "item", "step", "scores", "tile", "parts"),
     "flashinfer-hopper": ("exposed", "item"),
     "flashinfer-mla": ("exposed", "item", "parts", "merge"),
     "moonmath": ("exposed", "item", "step", "power"),
     "aiter-v3": ("exposed", "item", "step"),
-    "logits-deepgemm": ("exposed", "item", "step", "logits"),
+    "logits-deepgemm": ("exposed", "item", "step", "logits", "power"),
     "logits-sme": ("transpose", "scores"),
     "tt-decode": ("scores", "rescale", "finish", "merge", "merged", "step", "item", "copy"),
     "tt-decode-2024": ("scores", "step", "merge", "merged", "rescale", "item"),
     "tt-prefill": ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward", "rescale"),
-    "tt-prefill-2024": ("scores", "rescale"),
+    "tt-prefill-2024": ("scores", "rescale", "item"),
     "flash": ("exposed", "item"),
     "flash-decode": ("exposed", "item"),
 }

@@ -115,7 +115,9 @@ def play_launch(
     if steps <= budget.exact_steps * (_BRIEF_ITEM if brief else 1):
         player = Player(memory, prices, resident, timeline)
     else:
-        player = Strider(memory, prices, resident, length)
+        player = Strider(
+            memory, prices, resident, length, closing=budget.strides > 0 and slots < len(launch.items) < 4 * slots
+        )
     tallies = dispatch.run(player, scheduled, programs, queues, skip, progress)
 
     work = weights[launch.items.task]

@@ -39,7 +39,7 @@ class Memory:
         """When the last store has landed."""
         self._caches_of = [[copies[core % len(copies)] for copies in self.caches] for core in range(machine.chip.cores)]
         self._priors = priors
-        self._dram_free = 0.0
+        self.dram_free = 0.0
         self._reading = [0.0] * machine.chip.cores
         self._writing = [0.0] * machine.chip.cores
         self._camped: set[int] = set()
@@ -158,9 +158,9 @@ class Memory:
                 evicted = min(self.dirty, size)
                 self.dirty -= evicted
                 size += evicted
-            self._dram_free = (self._dram_free if self._dram_free > now else now) + (size + camping) * pipe[-1]
-            if self._dram_free > done:
-                done = self._dram_free
+            self.dram_free = (self.dram_free if self.dram_free > now else now) + (size + camping) * pipe[-1]
+            if self.dram_free > done:
+                done = self.dram_free
         return done
 
 

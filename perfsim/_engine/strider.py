@@ -20,9 +20,10 @@ from perfsim._engine.strides import Cutter, Stride
 class Strider(Player):
     """Plays `length` iterations at a time."""
 
-    def __init__(self, memory: Memory, prices: dict[Step, Price], resident: int, length: int) -> None:
+    def __init__(self, memory: Memory, prices: dict[Step, Price], resident: int, length: int, closing: bool) -> None:
         super().__init__(memory, prices, resident)
-        self._cutter = Cutter(memory.machine, prices, length)
+        self._cutter = Cutter(memory.machine, prices, length, closing)
+        self._opened: float | None = None
         self._boundary_free = 0.0
         self._strides: dict[tuple[Program, bool], list[Stride]] = {}
 
@@ -32,7 +33,7 @@ class Strider(Player):
         strides = self._strides.get((program, opening))
         if strides is None:
             strides = self._strides[program, opening] = self._cutter.cut(program, opening)
-        now = env.now
+        now, ahead = env.now, False
         if strides[0].lead:
             yield env.timeout(strides[0].lead)
         for stride in strides:
@@ -46,12 +47,16 @@ class Strider(Player):
                     memory.look(core, item, stride.loads[: stride.once], visit, demand, tally)
                     first = demand.reach[-1]
                 memory.look(core, item, stride.loads[stride.once :], visit, demand, tally)
+                if ahead and self._opened is None:
+                    self._opened = memory.dram_free
                 port, served = memory.serve(core, asked, demand)
                 visit.ready = served = max(served, visit.ready)
                 if patience > 0 and demand.reach[0]:
                     own = (memory.blend(demand, alone) - alone[0]) / patience
                     visit.pace = min(1.0, own + visit.drag / demand.reach[0])
                     end += visit.pace * patience
+                if ahead and self._opened and served > self._opened:  # its first tile is behind every core's first
+                    end += max(0.0, self._opened - now)
                 if stride.exposed:
                     first += (demand.reach[-1] - first) * stride.buffered
                     crowded = self._at_boundary(asked, first) - demand.port * stride.buffered
@@ -68,7 +73,7 @@ class Strider(Player):
                 end = max(end, self.compute(core, end - stride.burst if late else now, stride.burst, stride.shared))
             visit.end = now = end
             # After the opening stride, the next asks for its data at once, as the pipeline would.
-            ahead = opening and stride.loads and not (stride.drains or stride.last_sends or stride.last_stores)
+            ahead = opening and bool(stride.loads) and not (stride.drains or stride.last_sends or stride.last_stores)
             yield env.timeout(0 if ahead else max(0.0, end - env.now))
             opening = opening and not stride.loads
             for transfer in stride.last_stores:

@@ -40,10 +40,14 @@ class Stride:
 
 
 class Cutter:
-    """Cuts programs into strides of `length` iterations."""
+    """Cuts programs into strides of `length` iterations.
 
-    def __init__(self, machine: Machine, prices: dict[Step, Price], length: int) -> None:
-        self._machine, self._prices, self._length = machine, prices, length
+    With `closing`, the last iteration is a stride of its own. Items that share a pipe then end together, as they
+    do step by step, and not up to a stride apart.
+    """
+
+    def __init__(self, machine: Machine, prices: dict[Step, Price], length: int, closing: bool) -> None:
+        self._machine, self._prices, self._length, self._closing = machine, prices, length, closing
         self._solo = Solo(machine, prices)
 
     def cut(self, program: Program, opening: bool) -> list[Stride]:
@@ -59,6 +63,8 @@ class Cutter:
             first, last = run.iterations.start, run.iterations.stop
             while first < last:
                 stop = min(last, first + (1 if opening and not done else length - done % length))
+                if self._closing and looped and done < program.length - 1:
+                    stop = min(stop, first + program.length - 1 - done)
                 talked = stride.receives or stride.sends or stride.last_sends
                 if talked or (full and looped) or (talks and (stride.work or stride.loads)):
                     strides.append(stride := Stride([0.0] * len(fill)))
@@ -71,7 +77,9 @@ class Cutter:
                     stride.lead = stride.work
                 if looped:
                     done += count
-                    full = done % length == 0 or (opening and done == 1)
+                    full = (
+                        done % length == 0 or (opening and done == 1) or (self._closing and done == program.length - 1)
+                    )
                 first = stop
         head = next((stride for stride in strides if stride.loads), stride)
         head.exposed = 1 / (1 if opening else min(length, done or 1))

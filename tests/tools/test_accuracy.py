@@ -15,7 +15,9 @@ from perfsim._calibration.cases import read_cases
 from perfsim._calibration.validate import predict
 
 PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text()
-FIGURES = {suite: float(mean) for suite, mean in re.findall(r"^\| `([\w-]+)` \| \d+ \| [^|]+ \| ([\d.]+) \|", PAGE, re.M)}
+FIGURES = {
+    suite: float(mean) for suite, mean in re.findall(r"^\| `([\w-]+)` \| \d+ \| [^|]+ \| ([\d.]+) \|", PAGE, re.M)
+}
 TABLES = sorted(Path(os.environ["PERFSIM_TIMINGS"]).glob("*.csv")) if "PERFSIM_TIMINGS" in os.environ else []
 
 
@@ -43,14 +45,20 @@ def test_blackhole_mla_is_fastest_on_three_cores_a_head():
     workload = {"batch": 4, "heads_q": 128, "heads_kv": 1, "seq_kv": 1025, "head_dim": 576, "head_dim_v": 512}
     workload |= {"latent": True, "kv_dtype": "bfp8", "page_size": 64}
     config = {"tile_kv": 128, "head_slices": 4, "q_in_l1": True, "fidelity": "hifi4"}
-    times = {n: simulate("tt-decode", "blackhole", workload, config | {"max_cores_per_head": n}).time_us for n in (1, 2, 3, 4, 6)}
+    times = {
+        n: simulate("tt-decode", "blackhole", workload, config | {"max_cores_per_head": n}).time_us
+        for n in (1, 2, 3, 4, 6)
+    }
     assert min(times, key=times.get) == 3
     assert times[6] / times[3] == pytest.approx(1.29, abs=0.12)
 
 
 def test_blackhole_prefill_gains_nothing_from_gqa():
     workload = {"heads_q": 32, "seq_q": 4096, "causal": True, "dtype": "bfp8"}
-    results = [simulate("tt-prefill", "blackhole", workload | {"heads_kv": n}, {"tile_q": 128, "tile_kv": 128}) for n in (1, 8, 32)]
+    results = [
+        simulate("tt-prefill", "blackhole", workload | {"heads_kv": n}, {"tile_q": 128, "tile_kv": 128})
+        for n in (1, 8, 32)
+    ]
     assert len({result.time_us for result in results}) == 1 and results[0].bound in ("dram", "noc")
 
 
@@ -66,7 +74,9 @@ def test_moonmath_is_ahead_of_aiter_and_its_tail_split_helps(rounding):
     assert split < 0.97 * whole and split < simulate("aiter-v3", None, workload, config).time_us
 
 
-@pytest.mark.parametrize(("kernel", "config", "slope"), [("flashmla", {}, 54.5), ("typhoon-mla", {"form": "typhoon"}, 27.3)])
+@pytest.mark.parametrize(
+    ("kernel", "config", "slope"), [("flashmla", {}, 54.5), ("typhoon-mla", {"form": "typhoon"}, 27.3)]
+)
 def test_mla_times_grow_with_the_prefix_as_published(kernel, config, slope):
     """Nanoseconds a prefix token, from Table 3 of arXiv:2509.21081."""
     workload = {"model": "deepseek-v3", "batch": 128, "own_tokens": 312}
