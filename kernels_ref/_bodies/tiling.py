@@ -59,10 +59,10 @@ class Tiling:
     _made: list[int] = field(default_factory=lambda: [0])
 
     def __post_init__(self) -> None:
-        if min(self.tile_q, self.tile_kv, self.pack) < 1 or self.problem.workload.group % self.pack:
+        if min(self.tile_q, self.tile_kv, self.pack) < 1 or self.problem.workload.heads_q % self.pack:
             raise Refusal(
                 f"Tiles of {self.tile_q} x {self.tile_kv} with {self.pack} heads packed make no sense. Each must be "
-                f"1 or more, and the packed heads must divide the group of {self.problem.workload.group}."
+                f"1 or more, and the packed heads must divide the {self.problem.workload.heads_q} query heads."
             )
         if self.style is None:
             object.__setattr__(self, "style", style_for(self.problem))

@@ -1,5 +1,6 @@
 """Timing one launch."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -129,8 +130,6 @@ def play_launch(
         cycles = max(cycles, moved / parts * machine.pipe[-1])
     kept = 1 if skip is None else 1 - work[skip.dropped].sum() / work.sum()
     busy, stages = _busy(recording, prices, constants, 1 / (recording.seats[0] * machine.clock))
-    seated = sum(end * len({core for core, _ in q.seats}) for end, q in zip(ends, queues, strict=True))
-    seated = min(seated, float(work.sum()) * cycles / max(work.max(), work.sum() / slots, 1e-9))
     outcome = Played(
         seconds=cycles / machine.clock,
         clock=machine.clock,
@@ -138,7 +137,7 @@ def play_launch(
         cores=recording.seats[0],
         busy=busy,
         stages=stages,
-        seated=seated * recording.seats[0] / (len(cores) * chip.cores * cycles) if cycles else 1.0,
+        seated=_seated(queues, ends, work, cycles) * recording.seats[0] / chip.cores,
         links={link: time / kept / machine.clock for link, time in links.loads().items()} if links else {},
         positions=links.positions if links else {},
     )
@@ -196,6 +195,14 @@ def _ends(queues: list[dispatch.Queue], skip: Skip | None, work: Array) -> list[
     alone = (measured == 0) | ((seats == 1) & (len({queue.seats[0][0] for queue in queues}) < len(queues)))
     pace = np.where(alone, held.sum() / max(measured.sum(), 1e-9), held / np.maximum(measured, 1e-9))
     return list((np.array([queue.end for queue in queues]) + dropped * pace / seats).tolist())
+
+
+def _seated(queues: list[dispatch.Queue], ends: list[float], work: Array, cycles: float) -> float:
+    """The share of the launch for which the mean active core holds work."""
+    last = {core: end for end, number in sorted(zip(ends, itertools.count())) for core, _ in queues[number].seats}
+    # A queue's cores run dry one by one, if a few items are much longer than the rest.
+    evenness = work.sum() / len(last) / max(work.max(), 1e-9)
+    return float(min(evenness, sum(last.values()) / len(last) / cycles)) if cycles and work.any() else 1.0
 
 
 def _reads(recording: LaunchRecording, tallies: list[Tally], skip: Skip | None, memory: Memory) -> Tally:
