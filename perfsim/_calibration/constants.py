@@ -120,7 +120,8 @@ def chip_constants(chip: Chip) -> dict[str, Constant]:
         "port.request": chip.dram.page is None,
         "port.handover": chip.port.handover is None,
         "dram.dirty": not chip.caches,
-        "clock_droop": chip.noc is not None,  # these chips hold one clock
+        # Chips with a NoC hold one clock, and their links, not their ports or DRAM, limit streaming.
+        **dict.fromkeys(("clock_droop", "port.miss_bandwidth", "dram.efficiency"), chip.noc is not None),
     }
     return {path: c for path, c in found.items() if not unused.get(path) and _lookup(chip, path) is not _ABSENT}
 

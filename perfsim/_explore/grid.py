@@ -162,7 +162,7 @@ class Grid:
     def _config_key(self, given: str) -> str:
         for kernel in self.kernels.values():
             if (key := kernel.key(given)) in kernel.config.model_fields:
-                return key
+                return str(key)
         next(iter(self.kernels.values())).settings({given: None})
         raise AssertionError("the line above refuses the key")
 
