@@ -28,7 +28,7 @@ _SPELLINGS = {
 _LABELS = ("schema", "name", "description", "sibling", "sources", "pinned")
 _MAX_BASES = 8
 
-ChipLike = Chip | FilePath
+ChipLike = Chip | FilePath | Mapping[str, Any]
 
 
 def chip_names() -> list[str]:
@@ -37,14 +37,19 @@ def chip_names() -> list[str]:
 
 
 def load_chip(chip: ChipLike, changes: Mapping[str, object] | None = None) -> Chip:
-    """A chip from its name or its TOML, YAML or JSON file.
+    """A chip from its name, its TOML, YAML or JSON file, or a dict of what such a file holds.
 
     `changes` maps dotted paths to new values, as in {"dram.bandwidth": "2 TB/s"}.
     """
-    found = chip if isinstance(chip, Chip) else _find(str(chip), Path(), 0)
-    if not changes:
-        return found
-    return _derived(found, _nested(changes), f"Changing {found.name}")
+    if isinstance(chip, Mapping):
+        found = _from_table({"name": "custom"} | dict(chip), "The chip", Path(), 0)
+    else:
+        found = chip if isinstance(chip, Chip) else _find(str(chip), Path(), 0)
+    if changes:
+        found = _derived(found, _nested(changes), f"Changing {found.name}")
+    if found.sibling is not None and found.sibling not in chip_names():
+        raise InputError(f"{found.name}: sibling: {unknown('built-in chip', found.sibling, chip_names())}")
+    return found
 
 
 def chip_data(chip: Chip) -> dict[str, Any]:
@@ -92,7 +97,8 @@ def _find(name: str, folder: Path, depth: int) -> Chip:
         return _built_in(plain)
     if not (plain.endswith(_SUFFIXES) or "/" in name):
         raise unknown("chip", name, chip_names())
-    return _read(folder / Path(name).expanduser(), depth)
+    path = folder / Path(name).expanduser()
+    return _from_table({"name": path.stem} | read_table(path), str(path), path.parent, depth)
 
 
 @cache
@@ -105,23 +111,22 @@ def _built_in(name: str) -> Chip:
     return Chip.parse(data, name)
 
 
-def _read(path: Path, depth: int) -> Chip:
-    data = _nested(read_table(path))
+def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -> Chip:
+    data = _nested(table)
     data.pop("$schema", None)
     check_version(data, 1, path)
-    data.setdefault("name", path.stem)
     if "base" not in data:
-        return _pin_departures(Chip.parse(data, str(path)))
+        return _pin_departures(Chip.parse(data, path))
     base = data.pop("base")
     if not isinstance(base, str):
         raise InputError(f"{path}: base is {shown(base)}, but should be a chip's name or file.")
     if depth >= _MAX_BASES:
         raise InputError(f"{path}: bases go more than {_MAX_BASES} deep, or in a circle. Start from a built-in chip.")
     try:
-        parent = _find(base, path.parent, depth + 1)
+        parent = _find(base, folder, depth + 1)
     except InputError as error:
         raise (error if depth else InputError(f"{path}: base: {error}")) from None
-    return _derived(parent, data, str(path))
+    return _derived(parent, data, path)
 
 
 def _derived(base: Chip, changes: dict[str, Any], where: str) -> Chip:

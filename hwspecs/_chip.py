@@ -1,5 +1,6 @@
 """What a chip is. One schema serves every vendor: a peculiarity is a value, never a subclass."""
 
+import re
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -22,6 +23,7 @@ from hwspecs._units import (
 
 MAX_CORES = 16_384
 OPERATIONS = ("matmul", "alu", "exp")
+NUMBER_TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bfp8", "bfp4")
 
 Space = Literal["scratch", "registers"]
 Count = Annotated[int, Field(ge=1, le=MAX_CORES)]
@@ -63,6 +65,10 @@ class Unit(Model):
         for key in self.rates:
             if (operation := key.split("/")[0]) not in OPERATIONS:
                 raise ValueError(f"unknown operation '{operation}' in rates. {suggestion(operation, OPERATIONS)}")
+            # Modes are free names, so only what is spelt like a number type can be told to be a slip.
+            for part in key.split("/")[1:]:
+                if part not in NUMBER_TYPES and re.fullmatch(r"(b|f|bf|fp|bfp|float|bfloat)\d+", part.lower()):
+                    raise ValueError(f"unknown number type '{part}' in rates. {suggestion(part, NUMBER_TYPES)}")
         return self
 
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import stat
 import tomllib
 from collections.abc import Callable, Iterator
@@ -94,7 +95,11 @@ def beside(document: Path, name: str) -> str:
 def check_version(data: dict[str, Any], newest: int, where: object) -> None:
     """Refuse a file that a later release wrote. A file with no `schema` is taken as version 1."""
     version = data.get("schema", 1)
-    if isinstance(version, bool) or not isinstance(version, int) or not 1 <= version <= newest:
+    if re.fullmatch(r"[1-9]\d{0,3}(\.0)?", shown(version).strip("'")):  # as a spreadsheet or another tool may write it
+        version = data["schema"] = int(float(version))
+    if type(version) is not int or version < 1:
+        raise InputError(f"{where} has schema {shown(version)}, but that should be a plain number, such as 1.")
+    if version > newest:
         raise InputError(
             f"{where} has schema {shown(version)}, but this perfsim reads up to {newest}. Upgrade perfsim."
         )
@@ -130,7 +135,7 @@ def _parse_yaml(text: str) -> Any:
 
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

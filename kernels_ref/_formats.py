@@ -91,6 +91,9 @@ FormatName = Annotated[str, BeforeValidator(format_name)]
 
 def quantize(values: Array, format: str, rounding: Rounding = "rtne") -> Array:
     """Round onto a format's grid. Only bf16 has rounding modes; fp8 saturates; blocks run along rows."""
+    format = format if format in FORMATS else format_name(format)
+    if rounding not in ("rtne", "rtna", "rtz"):
+        raise unknown("rounding mode", rounding, ("rtne", "rtna", "rtz"))
     if format == "fp64":
         return np.asarray(values, np.float64)
     if format == "fp32":

@@ -89,7 +89,8 @@ class Kernel:
                 hint = "It is a workload field." if key in Workload.model_fields else suggestion(key, keys)
                 raise InputError(f"{self.name} has no config key {shown(given)}. {hint}")
             if key in settings:
-                raise InputError(f"'{key}' is set twice, once as {shown(given)}. Keep one.")
+                spellings = " and ".join(shown(other) for other in config or {} if self.key(other) == key)
+                raise InputError(f"{spellings} are the same key. Keep one.")
             settings[key] = value.strip().lower() if isinstance(value, str) else value
         return {key: value for key, value in settings.items() if value is not None and value != "auto"}
 

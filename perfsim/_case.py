@@ -42,7 +42,10 @@ class Case:
         """The workload of one layer, on one device."""
         fields = self.own
         if self.model is not None:
-            fields = merge_fields(self.model.fields(layer or self.layer[1], self.kernel), self.own)
+            fields = self.model.fields(layer or self.layer[1], self.kernel)
+            if "head_dim" in self.own and fields.get("head_dim_v") == fields["head_dim"]:
+                del fields["head_dim_v"]  # it follows the user's head_dim, as it does with no model
+            fields = merge_fields(fields, self.own)
         if self.settings.tp > 1:
             whole = self.kernel.pose(fields).workload
             heads_q, heads_kv = share_heads(whole.heads_q, whole.heads_kv, self.settings.tp)

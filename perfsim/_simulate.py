@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from hwspecs._catalog import ChipLike, chip_data, chip_names, load_chip
 from hwspecs._chip import Chip
@@ -12,12 +12,12 @@ from hwspecs._units import format_bytes
 from kernels_ref._executor.arrays import generate, pose
 from kernels_ref._executor.execute import Inputs, check_work, count_ops
 from kernels_ref._executor.run import compute
-from kernels_ref._formats import FORMATS
 from kernels_ref._kernel import ConfigLike, Kernel
 from kernels_ref._language.skeleton import Recorded, Skeleton, Studio
+from kernels_ref._problems.problem import Problem
 from kernels_ref._registry import KernelLike, is_built_in, load_kernel
 from kernels_ref._schedule import Schedule, schedule
-from kernels_ref._workload import Workload, WorkloadLike
+from kernels_ref._workload import WorkloadLike
 from perfsim._calibration.basis import Fitted, fitted
 from perfsim._calibration.constants import with_figures
 from perfsim._calibration.profile import Profile, ProfileLike, load_profile
@@ -25,7 +25,7 @@ from perfsim._case import Case, read_case
 from perfsim._engine.call import play
 from perfsim._engine.launch import EXACT, FOLDED
 from perfsim._engine.recording import Recording, record
-from perfsim._models.layers import Layer
+from perfsim._models.totals import whole_model
 from perfsim._results import trace as tracing
 from perfsim._results.assemble import assemble
 from perfsim._results.result import Replay, Result, Trace
@@ -108,7 +108,9 @@ def simulate(
         if trace is not None:
             tracing.write_trace(spans, f"{found.name} on {chip.name}", trace)
     if case.model is not None:
-        totals = _whole_model(case, chip, config, constants, problem.workload, call.seconds, notes)
+        time = partial(_seconds, case, chip, config, constants)
+        totals, remarks = whole_model(case, chip, problem.workload, call.seconds, time)
+        notes += remarks
     return assemble(
         recording,
         call,
@@ -153,6 +155,12 @@ def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = 
     return tracing.trace(recording, fit, result.cache, result.timing, most_spans=most_spans)
 
 
+def _seconds(case: Case, chip: Chip, config: ConfigLike, profile: Profile, problem: Problem) -> float:
+    recording = record(schedule(case.kernel, problem, config, chip))
+    fit = fit_for(recording, profile)
+    return play(recording, fit.chip, fit.constants, FOLDED, case.settings.cache, case.settings.timing).seconds
+
+
 def _verified(planned: Schedule, most: float = float("inf")) -> Schedule:
     """Compare each folded recording with an unrolled one, which catches what three iterations cannot show."""
     launches, studio = [], Studio()
@@ -191,58 +199,3 @@ def _notes(recording: Recording, fit: Fitted) -> list[str]:
             f"{format_bytes(capacity)} of memory on {fit.chip.name}."
         )
     return notes
-
-
-def _whole_model(
-    case: Case, chip: Chip, config: ConfigLike, profile: Profile, shown: Workload, seconds: float, notes: list[str]
-) -> dict[str, Any]:
-    """Totals over all layers. What the user should know of them is added to `notes`."""
-    model, (number, chosen), settings = case.model, case.layer, case.settings
-    assert model is not None
-    total: float | None = 0.0
-    stored = 0
-    for layer, count in case.layers().items():
-        fields = case.fields(layer) | {"batch": shown.batch, "seq_q": shown.seq_q}
-        fields = {k: v for k, v in fields.items() if k not in ("cur_pos", "own_tokens")} | {"seq_kv": shown.seq_kv}
-        window = shown.window if "window" in case.own else layer.window
-        stored += count * _cache_bytes(layer.share(settings.tp), shown, window) * model.causal
-        try:
-            time = seconds
-            if layer != chosen:
-                recording = record(schedule(case.kernel, case.kernel.pose(fields), config, chip))
-                fit = fit_for(recording, profile)
-                time = play(recording, fit.chip, fit.constants, FOLDED, settings.cache, settings.timing).seconds
-            total = None if total is None else total + count * time * 1e6
-        except Refusal as refusal:
-            total = None
-            notes.append(f"There is no total, as layer {model.layers.index(layer)} is refused: {refusal}")
-    notes += [f"Of {model.name}, {what}." for what in model.unmodelled]
-    if model.causal and not shown.causal and max(shown.queries) > 1:
-        notes.append(f"{model.name} is causal, but this run is not. Add --causal to mask it.")
-    if stored > chip.dram.capacity:
-        notes.append(
-            f"Warning: the KV cache takes {format_bytes(stored)}, which exceeds the "
-            f"{format_bytes(chip.dram.capacity)} of memory on {chip.name}. Lower the batch or length, or raise --tp."
-        )
-    return {
-        "name": model.name,
-        "tp": settings.tp,
-        "layer": number,
-        "layer_kind": "full attention" if chosen.window is None else f"window of {chosen.window}",
-        "layers": len(model.layers),
-        "attention_layers": case.layers().total(),
-        "windowed_layers": sum(count for layer, count in case.layers().items() if layer.window),
-        "total_us": total,
-        "kv_cache_bytes": stored,
-        "not_modelled": list(model.unmodelled),
-    }
-
-
-def _cache_bytes(layer: Layer, workload: Workload, window: int | None) -> int:
-    """One layer's KV cache. A windowed layer keeps only its window, and a shared prefix is stored once."""
-    own = shared = 0
-    for keys in filter(None, workload.keys_each):
-        first = max(0, keys - (window or keys))
-        own += keys - max(first, workload.shared_prefix)
-        shared = max(shared, workload.shared_prefix - first)
-    return FORMATS[workload.kv_dtype].bytes(own + shared, layer.cached_elements)

@@ -154,6 +154,7 @@ class Tiling:
         if tasks is None:
             return self.items(lambda n: [self.task(n, tile) for tile in reversed(range(self.tiles(n)))], order)
         parts, total = [], 0
+        check_item_count(self.heads * sum(map(len, self.problem.sequences.values())), what="work items or more")
         for lengths, sequences in self.problem.sequences.items():
             check_item_count(self.tiles(lengths), MAX_TASKS, "query tiles in a sequence")
             parts.append(Items.grid(tasks(lengths), sequences, self.heads, order))

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from kernels_ref._formats import FORMATS, Array
+from kernels_ref._language.errors import blamed
 from kernels_ref._problems.problem import Arrays, Check, compare
 from kernels_ref._workload import Workload
 
@@ -86,7 +87,10 @@ def attend(
 
 
 def _adjusted(score: Score, heads: Array, distances: Array, scores: Array) -> Array:
-    return score(scores, heads, distances)
+    try:
+        return np.broadcast_to(score(scores, heads, distances), scores.shape)
+    except Exception as error:
+        raise blamed(error) from error
 
 
 def _cache(w: Workload, arrays: Arrays, name: str, b: int, head: int) -> Array:

@@ -204,7 +204,8 @@ def _unknowns(chip: Chip, timer: Retimer, rows: list[int], start: Profile) -> tu
         names = generation_constants(generation, used)
         base.constants[generation] = dict(inherited) if found and found[1] == generation else {}
         unknowns += [
-            Unknown(generation, n, kernel_constant(n), inherited.get(n, kernel_constant(n).start)) for n in names
+            Unknown(generation, n, kernel_constant(n), inherited.get(n, kernel_constant(n, generation).start))
+            for n in names
         ]
     return unknowns, base
 

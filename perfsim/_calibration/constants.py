@@ -96,10 +96,16 @@ _CHOSEN: dict[str, tuple[str, ...]] = {
     "flash": ("exposed", "item"),
     "flash-decode": ("exposed", "item"),
 }
+# A cost that starts at zero may hide behind the memory, where a fit feels no slope. These start in sight.
+_STARTS: dict[str, dict[str, float]] = {
+    "tt-decode": {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
+    "tt-decode-2024": {"scores": 400, "step": 5_000, "merge": 7_000, "merged": 400},
+}
 
 
-def kernel_constant(name: str) -> Constant:
-    return _KERNEL.get(name, _OTHER_MARK)
+def kernel_constant(name: str, generation: str = "") -> Constant:
+    constant = _KERNEL.get(name, _OTHER_MARK)
+    return constant._replace(start=_STARTS.get(generation, {}).get(name, constant.start))
 
 
 def generation_constants(generation: str, marks: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from hwspecs._errors import InputError, suggestion
 from perfsim._claims.claim import Claim, Verdict
 from perfsim._claims.formula import Formula
 from perfsim._results.display import format_settings
@@ -81,6 +82,8 @@ class Outcome:
 
 def judge(claim: Claim, observed: Sequence[Observed]) -> Outcome:
     formulas = claim.formulas()
+    for key in (key for condition in _conditions(claim) for key in condition if key not in observed[0].labels):
+        raise InputError(f"only_when names '{key}', which is not varied. {suggestion(key, observed[0].labels)}")
     ordered = sorted(observed, key=lambda case: (case.numbers.get("flops", 0), case.numbers.get("requested_bytes", 0)))
     values = [formulas["measured"](case.numbers) for case in ordered]
     if claim.over == "each":
@@ -93,8 +96,7 @@ def judge(claim: Claim, observed: Sequence[Observed]) -> Outcome:
     verdict: Verdict = "holds" if not failed else "does not hold"
     detail, ours = "", _summary(compared)
     if failed and inside and all(comparison.passed for comparison in inside):
-        conditions = claim.only_when if isinstance(claim.only_when, list) else [claim.only_when]
-        verdict, detail = "holds only when", claim.condition or " or ".join(map(format_settings, conditions))
+        verdict, detail = "holds only when", claim.condition or " or ".join(map(format_settings, _conditions(claim)))
         ours = f"then {_summary(inside)}; else {_summary(failed)}"
     elif claim.over != "each":
         ours += f" ({claim.over} of {len(values)} cases)"
@@ -151,12 +153,17 @@ def _compare(claim: Claim, formulas: dict[str, Formula], case: Observed, value: 
     return min(found, key=lambda comparison: comparison.passed)
 
 
+def _conditions(claim: Claim) -> list[dict[str, Any]]:
+    return claim.only_when if isinstance(claim.only_when, list) else [claim.only_when]
+
+
 def _meets(labels: Mapping[str, Any], claim: Claim) -> bool:
     def allowed(given: Any) -> list[str]:
         return [str(value).lower() for value in (given if isinstance(given, list) else [given])]
 
-    conditions = claim.only_when if isinstance(claim.only_when, list) else [claim.only_when]
-    return any(all(str(labels.get(key)).lower() in allowed(own) for key, own in c.items()) for c in conditions if c)
+    return any(
+        all(str(labels.get(key)).lower() in allowed(own) for key, own in c.items()) for c in _conditions(claim) if c
+    )
 
 
 def _summary(compared: Sequence[Comparison]) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hwspecs._files import check_writable, write_text
+from hwspecs._files import write_text
 from kernels_ref._registry import load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Jobs, Json, KernelName, ProfileFile, Sets, Varies
@@ -82,8 +82,7 @@ def tune(
     from perfsim._explore.tune import tune
 
     found = load_kernel(kernel)
-    if out is not None:
-        check_writable(out)
+    options.check_result_path(out)
     with progress_bar("Tuning") as progress:
         best = tune(
             found,

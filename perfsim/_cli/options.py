@@ -11,6 +11,7 @@ from typer import Argument, Option
 from hwspecs._catalog import load_chip
 from hwspecs._chip import Chip
 from hwspecs._errors import InputError, shown
+from hwspecs._files import check_writable
 from kernels_ref._workload import Workload
 from perfsim._tables import parse_settings
 
@@ -107,6 +108,13 @@ def axes(texts: Iterable[str] | None) -> dict[str, list[str]]:
             raise InputError(f"--vary has {shown(text)}, but takes KEY=A,B,C.")
         found.setdefault(key.strip(), []).extend(values)
     return found
+
+
+def check_result_path(path: str | None) -> None:
+    if path is not None:
+        if not path.lower().endswith(".json"):
+            raise InputError(f"A result is saved as JSON, so {path} should end in .json. For a table, use `sweep`.")
+        check_writable(path)
 
 
 def fail() -> None:

@@ -44,8 +44,9 @@ def run(
 
     found = load_kernel(kernel)
     chip = options.chip(hardware, found.home, chip_sets)
-    if out is not None:
-        check_writable(out)
+    options.check_result_path(out)
+    if out is not None and out == trace:
+        raise InputError(f"--out and --trace are both {out}. Give each a file of its own.")
     if trace_cores and not (trace or timeline):
         raise InputError("--trace-cores chooses the cores of a timeline. Add --trace FILE.json.")
     cores = parse_lengths(trace_cores.replace(",", "|") + "|" + trace_cores.split(",")[0]) if trace_cores else None

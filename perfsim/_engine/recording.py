@@ -10,6 +10,8 @@ import numpy as np
 
 from kernels_ref._counts import Counts, count, reduction_rounds
 from kernels_ref._formats import FORMATS, Array
+from kernels_ref._language.errors import KernelError
+from kernels_ref._language.skeleton import source_of
 from kernels_ref._schedule import Schedule, Scheduled
 from perfsim._engine.program import Run, Section, lower
 
@@ -115,4 +117,8 @@ def record(schedule: Schedule) -> Recording:
         LaunchRecording(scheduled, count(scheduled, chip=schedule.chip), scheduled.launch.generation or generation)
         for scheduled in schedule.launches
     ]
+    read = any(t.role == "input" for launch in launches for t in launch.counts.tensors.values())
+    if read and not any(launch.counts.written["out"] for launch in launches):
+        body = source_of(schedule.launches[-1].tasks[0].task.body)
+        raise KernelError(f"{body}: the output is never written. Have the body store its result.")
     return Recording(schedule, launches)

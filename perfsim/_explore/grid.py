@@ -67,6 +67,8 @@ class Grid:
         vary: Vary | None,
         changes: Mapping[str, Any] | None = None,
     ) -> None:
+        if not isinstance(vary or {}, Mapping):
+            raise InputError(f"vary is {shown(vary)}, but should map keys to values, as in {{'batch': [1, 2]}}.")
         varied = {str(key).strip(): _values(key, values) for key, values in (vary or {}).items()}
         varied = {{"hw": "hardware", "chip": "hardware"}.get(key.lower(), key): own for key, own in varied.items()}
         self.kernels = _named([load_kernel(own) for own in varied.pop("kernel", None) or _values("kernel", kernel)])
@@ -86,13 +88,19 @@ class Grid:
                 raise InputError(f"'{key}' is varied twice. Give all its values at once.")
             self.axes[key] = list(dict.fromkeys(self.value(key, value) for value in values))
         if (count := math.prod(map(len, self.axes.values()))) > MAX_POINTS:
-            raise InputError(f"This grid has {count:,} points; the limit is {MAX_POINTS:,}. Split it, or vary less.")
+            raise InputError(
+                f"This grid has {count:,} points or more; the limit is {MAX_POINTS:,}. Split it, or vary less."
+            )
         self._chips: dict[Any, tuple[Chip, str, str]] = {}
         self._loaders = {name: (portable(own), _digest(source_text(own))) for name, own in self.kernels.items()}
 
     @property
     def all_chips(self) -> list[Chip]:
         return list((self.chips or self._homes).values())
+
+    def refuse_set_and_varied(self) -> None:
+        for key in self.config.keys() & self.axes.keys():
+            raise InputError(f"'{key}' is both set and varied. Keep one.")
 
     def key(self, given: str) -> str:
         """The one spelling of a key that may vary. "hw." before it says that it is the chip's."""
@@ -181,11 +189,11 @@ class Grid:
 def _values(key: object, given: Any) -> list[Any]:
     if isinstance(given, str):
         values: list[Any] = [part.strip() for part in given.split(",") if part.strip()]
-    elif isinstance(given, Iterable) and not isinstance(given, Chip):
+    elif isinstance(given, Iterable) and not isinstance(given, Chip | Mapping):
         values = list(itertools.islice(given, MAX_POINTS + 1))
     else:
         values = [given]
-    if not values or any(isinstance(value, dict | set) for value in values):
+    if not values or (key != "hardware" and any(isinstance(value, dict | set) for value in values)):
         raise InputError(f"{shown(key)} is given {shown(given)}, but needs one or more plain values, as in 1,2,4.")
     return values
 

@@ -1,14 +1,16 @@
 """A sweep's rows, and its file: CSV or JSON Lines, a row a point."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hwspecs._errors import InputError
+from hwspecs._errors import InputError, shown
 from hwspecs._files import FilePath, check_version, read_text, write_text
+from kernels_ref._workload import Workload
 from perfsim._results.display import Table, format_value
 from perfsim._tables import cell_text, csv_text, parse_sheet, plain_number
 
@@ -16,8 +18,8 @@ MAX_SWEEP_BYTES = 2**28
 
 Row = dict[str, Any]
 
-_TEXT = ("point", "varied", "kernel", "hardware", "config", "error", "model")
-_SHOWN = ("time_us", "speedup", "tflops", "dram_bytes", "bound", "error")
+_TEXT = ("point", "varied", "kernel", "hardware", "config", "error", "baseline_error", "model")
+_SHOWN = ("time_us", "speedup", "tflops", "dram_bytes", "bound", "error", "baseline_error")
 _ROWS_SHOWN = 40
 
 
@@ -113,10 +115,13 @@ def _text(path: FilePath, columns: Sequence[str], rows: Iterable[Row], header: b
 
 def _parse(path: FilePath, text: str) -> list[Row]:
     rows = _lines(path, text) if text.lstrip().startswith("{") else _cells(path, text)
-    for row in rows:
+    for number, row in enumerate(rows, 1):
         if not {"point", "kernel", "time_us", "error"} <= row.keys():
             raise InputError(f"{path} is not a sweep: it lacks the columns point, kernel, time_us and error.")
-        check_version(row, 1, path)
+        check_version(row, 1, f"{path}, point {number},")
+        time = row["time_us"]
+        if not (row["error"] if time is None else type(time) in (int, float) and 0 <= time < math.inf):
+            raise InputError(f"{path}, point {number}: time_us is {shown(time)}, not a time. Remove the row.")
     return rows
 
 
@@ -132,7 +137,7 @@ def _lines(path: FilePath, text: str) -> list[Row]:
 
 
 def _cells(path: FilePath, text: str) -> list[Row]:
-    sheet = parse_sheet(path, text, (*_TEXT, "schema", "time_us", "floor_us", "tflops"))
+    sheet = parse_sheet(path, text, (*_TEXT, "schema", "time_us", "floor_us", "tflops", *Workload.model_fields))
     if "point" not in sheet.columns:
         raise InputError(f"{path} is not a sweep: it has no 'point' column.")
     mark = sheet.decimal_mark(["time_us", "floor_us", "tflops"])

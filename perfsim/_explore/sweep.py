@@ -52,12 +52,18 @@ def sweep(
     `chip_changes` apply to every chip. `settings` are `model`, `tp`, `layer`, `cache` and `timing`, as for `simulate`.
     """
     grid = Grid(kernel, hardware, given_fields(workload) | given_fields(settings), config, vary, chip_changes)
-    _check_fixed(grid)
+    grid.refuse_set_and_varied()
+    _check_fields(grid, grid.workload, grid.config, set(grid.axes))
     stamp = f"{version('perfsim')} {exact} {load_profile(profile).model_dump_json()}"
     stamp = hashlib.sha256(stamp.encode()).hexdigest()[:6]
     points = [grid.point(labels) for labels in grid.labels()]
     reference = {(key := grid.key(given)): grid.value(key, value) for given, value in (baseline or {}).items()}
     bases = [grid.point(point.labels | reference) for point in points] if reference else []
+    for group in filter(None, (points, bases)):
+        if all(point.fault for point in group):
+            raise InputError(group[0].fault)
+    if bases:
+        _check_fields(grid, bases[0].workload, bases[0].config, set(grid.axes) - reference.keys())
     columns, varied = _columns(grid, bool(reference)), " ".join(k for k, own in grid.axes.items() if len(own) > 1)
 
     def labelled(point: Point, found: Row) -> Row:
@@ -82,19 +88,20 @@ def sweep(
 
     table = Sweep(labelled(point, rows[point.identity]) for point in points)
     for row, base in zip(table, bases, strict=False):
-        slower = rows[base.identity]["time_us"]
+        slower, row["baseline_error"] = rows[base.identity]["time_us"], rows[base.identity]["error"]
         row["speedup"] = slower / row["time_us"] if slower and row["time_us"] else None
     if out is not None:
         table.save(out)
     return table
 
 
-def _check_fixed(grid: Grid) -> None:
+def _check_fields(grid: Grid, workload: Row, config: Row, varied: set[str]) -> None:
     """A mistake that would spoil every point is an error, not a column of errors."""
-    fixed = {key: value for key, value in grid.workload.items() if key not in grid.axes}
-    Workload.parse(read_case(next(iter(grid.kernels.values())), fixed | {"layer": None}).own, "workload")
+    kernel = next(iter(grid.kernels.values()))
+    fixed = {key: value for key, value in workload.items() if key not in varied}
+    Workload.parse(read_case(kernel, fixed | {"layer": None}).own, "workload")
     if len(grid.kernels) == 1:
-        next(iter(grid.kernels.values())).configure({k: v for k, v in grid.config.items() if k not in grid.axes})
+        kernel.configure({key: value for key, value in config.items() if key not in varied})
 
 
 def _resumed(out: FilePath, wanted: Mapping[str, Point], overwrite: bool) -> dict[str, Row]:
@@ -120,7 +127,7 @@ def _columns(grid: Grid, speedup: bool) -> list[str]:
     inputs = [*Workload.model_fields, "cache", "timing"]
     inputs += [key for kernel in grid.kernels.values() for key in kernel.config.model_fields]
     first = ["kernel", "hardware", *grid.axes, _OUTCOME[0], *["speedup"] * speedup, *_OUTCOME[1:]]
-    last = ["config", "peak_tflops", "peak_dram_tb_per_s", "varied", "point", "schema"]
+    last = [*["baseline_error"] * speedup, "config", "peak_tflops", "peak_dram_tb_per_s", "varied", "point", "schema"]
     return list(dict.fromkeys([*first, *model, *traffic, *inputs, *last]))
 
 

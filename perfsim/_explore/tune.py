@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import pickle
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -44,7 +45,7 @@ class Trial(NamedTuple):
     @property
     def score(self) -> float:
         """The geometric mean, which gives short and long shapes an equal say."""
-        return math.exp(sum(math.log(max(time, 1e-9)) for time in self.times_us) / len(self.times_us))
+        return statistics.geometric_mean([time for time in self.times_us if time]) if any(self.times_us) else 0.0
 
 
 class Tuning(list[Result]):
@@ -107,11 +108,14 @@ def tune(
         raise InputError(f"top is {top}, but should be 1 or more.")
     found = load_kernel(kernel)
     grid = Grid(found, hardware, given_fields(workload) | given_fields(settings), config, vary)
+    grid.refuse_set_and_varied()
+    if len(grid.kernels) > 1 or len(grid.all_chips) > 1:
+        raise InputError("tune takes one kernel and one chip. Run it for each, or compare them with a sweep.")
     own = {key: grid.axes.pop(key) for key in list(grid.axes) if grid.kinds[key] == "config"}
     shapes = [grid.point(labels) for labels in grid.labels()]
     found.configure(grid.config)
     space = _space(found, shapes, [include] if isinstance(include, str) else include, own)
-    space = {key: values for key, values in space.items() if key not in grid.config or key in own}
+    space = {key: values for key, values in space.items() if key not in grid.config}
     if (count := math.prod(map(len, space.values())) * len(shapes)) > MAX_TRIALS:
         raise InputError(f"That is {count:,} trials; the limit is {MAX_TRIALS:,}. Fix some keys, or vary fewer shapes.")
     configs = [{}, *(dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()) if space)]
@@ -164,6 +168,8 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
     times, digest = [], hashlib.sha256()
     for shape in shapes:
         kernel = shape.kernel()
+        if shape.fault:
+            raise InputError(shape.fault)
         case = read_case(kernel, shape.workload)
         problem = kernel.pose(case.fields())
         try:
@@ -230,5 +236,9 @@ def _result(
         "config": chosen,
         "vendor_config": {kernel.vendor_names.get(k, k): v for k, v in chosen.items()},
     }
-    about |= {"time_us": trial.score, "times_us": list(trial.times_us), "speedup": default and default / trial.score}
+    about |= {
+        "time_us": trial.score,
+        "times_us": list(trial.times_us),
+        "speedup": default / trial.score if default else None,
+    }
     return result.model_copy(update={"tuning": about | shared})

@@ -141,7 +141,9 @@ def _kv_heads(keys: _Keys, heads: int) -> int:
             f"{keys.where}: 'num_key_value_heads' is missing, and the default of model_type "
             f"{shown(keys.family)} is not known. Add it."
         )
-    return keys.optional("num_key_value_heads") or heads
+    if heads % (found := keys.optional("num_key_value_heads") or heads):
+        raise InputError(f"{keys.where}: {found} KV heads do not divide {heads} heads. Set 'num_key_value_heads'.")
+    return found
 
 
 def _yarn(keys: _Keys) -> float:

@@ -1,6 +1,7 @@
 """Showing a result as text or as HTML. Both come from the same tables, and names stay plain text in each."""
 
 import io
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,7 +50,9 @@ class Table(NamedTuple):
 
 def printable(text: str) -> str:
     """Text with no control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+    return "".join(
+        " " if unicodedata.category(letter) in ("Cc", "Cs") and letter != "\n" else letter for letter in text
+    )
 
 
 def render(*parts: "RenderableType") -> str:

@@ -1,9 +1,9 @@
 """The result of a simulation. It saves as JSON and loads again."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hwspecs._errors import InputError, shown, unknown
 from hwspecs._files import FilePath, check_version, read_document, write_text
@@ -111,6 +111,12 @@ class Result(Model):
     noc: NocLoad | None = None
     timeline: Trace | None = None
     replay: Replay
+
+    @model_validator(mode="after")
+    def _known_levels(self) -> Self:
+        for level in {row.level for row in self.traffic} - set(self._levels()):
+            raise unknown("level of traffic", level, self._levels())
+        return self
 
     def read_bytes(self, level: str = "dram", *tensors: str) -> int:
         """The bytes read at a level, of some tensors or of all."""

@@ -1,5 +1,6 @@
 """What a kernel's author sees: slips at their own line, and loops that cannot be folded."""
 
+import dataclasses
 import inspect
 import itertools
 
@@ -7,7 +8,20 @@ import pytest
 from toys import DATA, TILE, launch, play
 
 import perfsim
-from kernels_ref import Blocks, Deadlock, Items, Kernel, KernelError, Launch, Peer, Plan, Task, execute
+from kernels_ref import (
+    Attention,
+    Blocks,
+    Deadlock,
+    Items,
+    Kernel,
+    KernelError,
+    Launch,
+    Peer,
+    Plan,
+    Task,
+    execute,
+    load_kernel,
+)
 
 BLOCKS = Blocks(0, 320, 32)
 
@@ -125,3 +139,17 @@ def test_a_broken_kernel_file(text, message, tmp_path):
     (tmp_path / "mine.py").write_text(text)
     with pytest.raises(perfsim.InputError, match=message):
         perfsim.simulate(f"{tmp_path}/mine.py:K")
+
+
+def test_timing_alone_notices_that_nothing_is_stored():
+    with pytest.raises(KernelError, match=r"test_user_kernels.py:\d+: the output is never written"):
+        perfsim.simulate(kernel_of(forgets_to_store))
+
+
+def test_a_slip_in_a_variants_oracle_points_at_its_line():
+    class Slipped(Attention):
+        def score(self, scores, head, distance):
+            return scores * self.slope
+
+    with pytest.raises(KernelError, match=r"test_user_kernels.py:\d+: AttributeError"):
+        execute(dataclasses.replace(load_kernel("flash"), problem=Slipped), check=True)

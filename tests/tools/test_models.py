@@ -141,3 +141,11 @@ def test_a_hub_id_is_fetched(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(SMALL | {"model_type": "llama"}))
     monkeypatch.setattr(hub, "hf_hub_download", lambda repository, file: tmp_path / file)
     assert perfsim.simulate("flash", model="someone/small").workload["heads_q"] == 32
+
+
+def test_the_cache_follows_fields_that_override_the_model():
+    sizes = [
+        perfsim.simulate("flash", None, own, model="llama-3-8b").model["kv_cache_bytes"]
+        for own in ({"heads_kv": 1}, {"head_dim": 64})
+    ]
+    assert sizes == [131_072 // 8, 131_072 // 2]

@@ -62,6 +62,10 @@ def test_the_limiter(chip, workload, config, bound):
         ("run flash --batch 64k --heads-q 4k --seq-kv 1k", "the limit is 8,388,608"),
         ("run flash --seq-q 16m --set tile_q=1", "the limit is 300,000"),
         ("exec flash --batch 2k --heads-q 8 --seq-kv 4k", "the limit"),
+        ("run flash --out r.csv", "should end in .json"),
+        ("run flash --hw-set sibling=h10", "Did you mean 'h100'"),
+        ("run flash --hw-set 'units.tensor.rates.matmul/bf61=1 FLOP/cycle'", "Did you mean 'bf16'"),
+        ("run flash --set k_chunk_size=64 --set tile_kv=32", "'k_chunk_size' and 'tile_kv' are the same key"),
         ("exec flash --backend cuda", "numpy"),
     ],
 )
@@ -113,3 +117,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         draft.write_text("half")
         raise KeyboardInterrupt
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept.json", "old")]
+
+
+def test_a_chip_may_be_a_dict():
+    assert perfsim.simulate("flash", {"base": "h100", "cores": 4}, {"batch": 9}).cores_active == 4

@@ -50,6 +50,7 @@ def test_rows_match_single_runs_and_load_as_they_were(suffix, tmp_path):
 def test_a_baseline_need_not_be_on_the_grid():
     rows = perfsim.sweep("flash", workload={"seq_kv": "32k"}, vary={"splits": [8, 32]}, baseline={"splits": 1})
     assert len(rows) == 2 and rows[1]["speedup"] > rows[0]["speedup"] > 3
+    assert "It fits with" in perfsim.sweep("flash", baseline={"tile_kv": "16k"})[0]["baseline_error"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
@@ -91,6 +92,9 @@ def test_names_stay_text_in_cells(cli):
     [
         ("--vary tile_k=1,2", "Did you mean"),
         ("--vary batch", "KEY=A,B,C"),
+        ("--vary dram.bandwith=1,2", "Did you mean 'bandwidth'"),
+        ("--vary batch=1,2 --baseline batch=0", "batch is"),
+        ("--vary tile_kv=32,64 --set tile_kv=16", "both set and varied"),
         ("--dtype bf17", "bf16"),
         ("--out s.xlsx", ".csv or .jsonl"),
         (
@@ -98,7 +102,7 @@ def test_names_stay_text_in_cells(cli):
             "100,000",
         ),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_mistake_in_the_grid_is_an_error(flags, message, cli):
     assert message in cli(f"sweep flash {flags}", status=2).stderr
