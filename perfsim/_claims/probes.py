@@ -26,12 +26,13 @@ def lane_strides(profile: ProfileLike) -> Cases:
 
 
 def fp32_errors(profile: ProfileLike) -> Cases:
-    """Each head is one draw."""
+    """The paper's own order of operations, against float64."""
     for keys in (4, 64, 1024):
-        check = execute("moa-decode", {"heads_q": 40, "seq_kv": keys, "head_dim": 64}, check=True).check
-        assert check is not None
-        # One digit, since the rest depend on the order in which this computer's BLAS adds.
-        yield Observed({"seq_kv": keys}, {"max_abs_error": float(f"{check.max_abs_error:.0e}")})
+        q, k, v = np.random.default_rng(0).standard_normal((3, 40, keys, 64), np.float32)
+        weights = np.exp(np.einsum("hd,hnd->hn", q[:, 0], k, dtype=float) / 8)
+        exact = np.einsum("hn,hnd->hd", weights / weights.sum(axis=1, keepdims=True), v)
+        worst = np.abs(evidence.sequential_reference(q[:, 0], k, v) - exact).max()
+        yield Observed({"seq_kv": keys}, {"max_abs_error": float(np.ceil(worst * 1e7) / 1e7)})
 
 
 def openacc_exactness(profile: ProfileLike) -> Cases:
