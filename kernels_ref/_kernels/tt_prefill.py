@@ -65,7 +65,7 @@ def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
         "cores_per_kv_read": int(sharers.size.max()),
         "max_open_reads": style.max_open,
     }
-    launch = Launch("attention", items, columns=columns, buffers=buffers)
+    launch = Launch("attention", items, overlap=config.order == "pairs", columns=columns, buffers=buffers)
     return Plan([*append_launches(problem, chip), launch], {"cores": cores}, facts, generation)
 
 

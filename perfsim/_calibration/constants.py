@@ -91,7 +91,7 @@ _CHOSEN: dict[str, tuple[str, ...]] = {
     "logits-sme": ("transpose", "scores"),
     "tt-decode": ("scores", "rescale", "finish", "merge", "merged", "step", "item", "copy"),
     "tt-decode-2024": ("scores", "step", "merge", "merged", "rescale", "item"),
-    "tt-prefill": ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward", "rescale"),
+    "tt-prefill": ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward"),
     "tt-prefill-2024": ("scores", "rescale", "item"),
     "flash": ("exposed", "item"),
     "flash-decode": ("exposed", "item"),
@@ -99,6 +99,7 @@ _CHOSEN: dict[str, tuple[str, ...]] = {
 # A cost that starts at zero may hide behind the memory, where a fit feels no slope. These start in sight.
 _STARTS: dict[str, dict[str, float]] = {
     "tt-decode": {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
+    "tt-prefill": {"rows": 700, "step": 1_000, "item": 5_000, "fp32_acc": 250},
     "tt-decode-2024": {"scores": 400, "step": 5_000, "merge": 7_000, "merged": 400},
 }
 
