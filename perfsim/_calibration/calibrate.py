@@ -25,6 +25,7 @@ from perfsim._workers import job_count
 SAMPLE_ROWS = 40
 _LEAST_TEST_ROWS = 10
 _FOLDS = 5
+_FEW_ROWS = 10
 # A constant whose typical change moves no row by this much is left alone.
 _LEAST_EFFECT = 0.002
 
@@ -168,6 +169,8 @@ def _calibrate(
     felt = [
         n for n, u in enumerate(fit.unknowns) if np.abs(fit.slopes[:, n]).max() * u.constant.typical >= _LEAST_EFFECT
     ]
+    if len(rows) < _FEW_ROWS:  # too few to overrule what is known of the memory and the clock
+        felt = [n for n in felt if fit.unknowns[n].name.startswith(("overheads.", "port."))]
     figures = [n for n in felt if not fit.unknowns[n].generation][:MOST_A_CHIP]
     # A mark may be hidden behind memory at the start, and show only once other constants have moved.
     fit.keep(figures + [n for n, unknown in enumerate(fit.unknowns) if unknown.generation])
@@ -222,7 +225,7 @@ def _held_out(fit: Fit, cases: list[Measured], usable: list[int], seed: int) -> 
     small.sort(key=lambda row: cases[row].suite)
     for fold in range(_FOLDS if len(fit.rows) > 1 else 0):
         if left_out := sorted(small[fold::_FOLDS]):
-            point = fit.solve(fit.weights * ~np.isin(fit.rows, left_out), reach=4.0)
+            point = fit.without(left_out)
             predicted |= dict(zip(left_out, fit.predict(point, left_out).tolist(), strict=True))
     return {row: 100 * abs(time / (cases[row].time_us or 1) - 1) for row, time in predicted.items()}, methods
 

@@ -100,6 +100,7 @@ _CHOSEN: dict[str, tuple[str, ...]] = {
 _STARTS: dict[str, dict[str, float]] = {
     "tt-decode": {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
     "tt-prefill": {"rows": 700, "step": 1_000, "item": 5_000, "fp32_acc": 250},
+    "tt-prefill-2024": {"scores": 350, "rescale": 300},
     "tt-decode-2024": {"scores": 400, "step": 5_000, "merge": 7_000, "merged": 400},
 }
 

@@ -5,6 +5,7 @@ linear model within bounds, and keeps the step if the sketch agrees that it help
 at the default budget, and its sketch is corrected by that ratio.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +27,8 @@ _SMOOTH_BELOW = 0.02
 _PULL = 0.0002
 # Waves make time jagged, so slopes are taken over a wide step.
 _STEP = 0.3
+# How far a first step may go, in typical sizes.
+_REACH = 4.0
 
 
 class Unknown(NamedTuple):
@@ -85,23 +88,36 @@ class Fit:
 
     def run(self, advance: Callable[[], None]) -> None:
         """Improve the point. The slopes at the start must have been measured."""
-        reach = 4.0
+        reach = _REACH
         for round in range(ROUNDS if self.unknowns else 0):
             if round in _CORRECTED_ROUNDS:
                 self.predicted, reach = self.predict(self.point, self.rows), max(reach, 1.0)
             if round in _SLOPED_ROUNDS:
                 self.measure_slopes()
-            before = self._score(self.point, self.predicted)
-            for _ in range(2):
-                trial = self.solve(self.weights, reach)
-                rough = self.predict(trial, self.rows, SKETCH)
-                predicted = rough * self.predicted / self._rough
-                if self._score(trial, predicted) < before:
-                    self.point, self.predicted, self._rough = trial, predicted, rough
-                    break
-                reach = min(reach, float(np.abs((trial - self.point) / self._typical).max())) / 3 + 1e-9
+            reach = self._step(reach)
             advance()
         self.predicted = self.predict(self.point, self.rows)
+
+    def without(self, rows: Sequence[int]) -> Array:
+        """The point that the fit moves to once some rows no longer count."""
+        other, reach = copy.copy(self), _REACH
+        other.weights = self.weights * ~np.isin(self.rows, rows)
+        for _ in range(2):
+            reach = other._step(reach)
+        return other.point
+
+    def _step(self, reach: float) -> float:
+        """Move to a better point, if one is found within `reach`. Returns the reach that is left."""
+        before = self._score(self.point, self.predicted)
+        for _ in range(2):
+            trial = self.solve(self.weights, reach)
+            rough = self.predict(trial, self.rows, SKETCH)
+            predicted = rough * self.predicted / self._rough
+            if self._score(trial, predicted) < before:
+                self.point, self.predicted, self._rough = trial, predicted, rough
+                break
+            reach = min(reach, float(np.abs((trial - self.point) / self._typical).max(initial=0))) / 3 + 1e-9
+        return reach
 
     def solve(self, weights: Array, reach: float) -> Array:
         """The best point of the linear model, within `reach` typical sizes of the present one."""

@@ -15,7 +15,7 @@ from perfsim._calibration.cases import Measured
 from perfsim._calibration.constants import chip_constants, with_figures
 from perfsim._case import Settings, read_case
 from perfsim._engine.call import Known, play
-from perfsim._engine.launch import Budget
+from perfsim._engine.launch import FOLDED, Budget
 from perfsim._engine.recording import Recording, record
 from perfsim._workers import pool
 
@@ -71,9 +71,12 @@ class _Shard:
         times: list[dict[int, float]] = [{} for _ in requests]
         for row, (recording, settings) in self.kept.items():
             known: Known = {}
+            # A chip with a NoC cannot be sliced, so a sketch of a small call on it saves little.
+            in_full = recording.schedule.chip.noc is not None and recording.steps <= 2 * FOLDED.exact_steps
             for (rows, values, budget), found in zip(requests, times, strict=True):
                 if row in rows:
                     chip = with_figures(recording.schedule.chip, values.figures)
+                    budget = FOLDED if in_full else budget
                     call = play(recording, chip, values.constants, budget, settings.cache, settings.timing, known=known)
                     found[row] = 1e6 * call.seconds
         return times
