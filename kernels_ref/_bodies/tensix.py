@@ -110,7 +110,7 @@ def _relay(core: Core, chunk: View, route: Route, style: TensixStyle, is_k: bool
     tile = _fetch(core, chunk, route.source, style, is_k)
     if route.targets:
         core.send(route.targets, tile)
-        core.mark("forward", tile.size)  # the wait for the next core's free buffer, and the handshake
+        core.mark("forward", tile.size, reader=True)  # the handshake with the next core, and the write
     return tile
 
 

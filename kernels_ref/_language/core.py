@@ -195,9 +195,13 @@ class Core:
             value = behind.astype(scores._value.dtype)
         return self._make(Op("alu", self._stage, scores.size), (), scores.shape, _wide((scores,)), value)
 
-    def mark(self, name: str, elements: float | None = None, *, times: float = 1) -> None:
-        """Leave a mark for a profile to price: `times` over, and if `elements` is given, for each 1,024 of them."""
-        self._record(Op("mark", self._stage, times if elements is None else times * elements / 1024, name=name), ())
+    def mark(self, name: str, elements: float | None = None, *, times: float = 1, reader: bool = False) -> None:
+        """Leave a mark for a profile to price: `times` over, and if `elements` is given, for each 1,024 of them.
+
+        It stalls the work item. A `reader` mark holds up the core's later loads instead.
+        """
+        amount = times if elements is None else times * elements / 1024
+        self._record(Op("mark", self._stage, amount, name=name, reader=reader), ())
 
     def merged(self, *tiles: Tile) -> None:
         """Note that these tiles are the outcome of one merge of partial results: one reduction round."""

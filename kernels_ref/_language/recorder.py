@@ -33,6 +33,8 @@ class Op(NamedTuple):
     block: tuple[int, int | None, int] | None = None
     limit: int = 0
     """The page requests that a load may have open, or 0 for any number."""
+    reader: bool = False
+    """A mark that holds up loads rather than arithmetic."""
     handed: int = 0
     """The bytes that a matmul takes from the vector unit and gives to it."""
 

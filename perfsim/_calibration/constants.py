@@ -99,7 +99,7 @@ _CHOSEN: dict[str, tuple[str, ...]] = {
 # A cost that starts at zero may hide behind the memory, where a fit feels no slope. These start in sight.
 _STARTS: dict[str, dict[str, float]] = {
     "tt-decode": {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
-    "tt-prefill": {"rows": 700, "step": 1_000, "item": 5_000, "fp32_acc": 250},
+    "tt-prefill": {"rows": 700, "step": 1_000, "item": 5_000, "fp32_acc": 250, "forward": 100},
     "tt-prefill-2024": {"scores": 350, "rescale": 300},
     "tt-decode-2024": {"scores": 400, "step": 5_000, "merge": 7_000, "merged": 400},
 }

@@ -126,6 +126,10 @@ class Memory:
         self.drained = max(self.drained, done + machine.latency[0])
         return done
 
+    def hold(self, core: int, now: float, cycles: float) -> None:
+        """Keep a core's port from its next load for a while."""
+        self._reading[core] = max(now, self._reading[core]) + cycles
+
     def leave(self, core: int, now: float, size: float, width: float | None = None) -> float:
         """When bytes have left a core by its outgoing port."""
         done = self._writing[core] = max(now, self._writing[core]) + size / (width or self.machine.chip.port.bandwidth)

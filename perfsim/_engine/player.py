@@ -67,6 +67,8 @@ class Player:
                     ready = arrival if arrival > ready else ready
                     if timeline:
                         timeline.add(core, slot, "load", now, arrival, transfer.tensor)
+                if held := self.prices[bound.step].reader:
+                    memory.hold(core, now, held)
                 issued.append((bound, iteration, depth, ready))
                 buffered += depth > 0
                 coming = next(steps, None)

@@ -25,6 +25,8 @@ class Price(NamedTuple):
     """Both together."""
     shared: float
     """On a unit that several cores share."""
+    reader: float
+    """For which the core issues no loads."""
     units: dict[str, float]
     """Busy cycles of each kind of unit: matrix, vector, scratchpad or handover."""
     stages: dict[str, float]
@@ -54,7 +56,7 @@ def price(sections: Iterable[Section], chip: Chip, constants: Constants, overlap
         for step, part in zip(section.steps, serial, strict=True):
             whole = part.burst * kept + part.stall
             stages = {name: cycles * whole / (part.cycles or 1) for name, cycles in part.stages.items()}
-            prices[step] = Price(part.burst * kept, part.stall, whole, part.shared, part.units, stages)
+            prices[step] = Price(part.burst * kept, part.stall, whole, part.shared, part.reader, part.units, stages)
     return prices
 
 
@@ -70,10 +72,13 @@ class _Tariff:
         """The price if nothing overlapped."""
         units: dict[str, float] = defaultdict(float)
         stages: dict[str, float] = defaultdict(float)
-        stall = shared = 0.0
+        stall = shared = reader = 0.0
         for op, times in step.work.items():
             if op.kind == "mark":
                 cycles = times * op.amount * self._constants.get(op.name, 0.0)
+                if op.reader:
+                    reader += cycles
+                    continue
                 stall += cycles
             elif op.kind == "join":
                 continue
@@ -96,7 +101,7 @@ class _Tariff:
                             cycles += times * size / width
             stages[op.stage] += cycles
         burst = sum(units.values())
-        return Price(burst, stall, burst + stall, shared, units, stages)
+        return Price(burst, stall, burst + stall, shared, reader, units, stages)
 
     def _rate(self, *key: str) -> tuple[str, float, bool]:
         operation, format, mode = key

@@ -50,7 +50,7 @@ class Solo:
             fetches = [(self._machine.fetch(load.shape), load.shape.bytes) for load in bound.loads]
             moving = sum([fetch.port[level] * size for fetch, size in fetches])
             waiting = latency if fetches and not fetches[-1][0].waits else 0.0
-            core, port = core + price.cycles, port + moving
+            core, port = core + price.cycles, port + moving + price.reader
             trip = max(trip, waiting + moving + price.cycles)
         return max(core, port, trip / section.loop.stages) if section.loop else trip
 
@@ -69,7 +69,7 @@ class Solo:
                 port = max(port, issue) + fetch.port[level] * load.size(iteration, iteration + 1)
                 now = max(now, port + (0 if fetch.waits else machine.latency[level]))
             price = self._prices[bound.step]
-            now += price.cycles
+            now, port = now + price.cycles, port + price.reader
             if depth:
                 ends.append(now)
         return now

@@ -42,7 +42,7 @@ class Strider(Player):
             end = now + alone[0]
             if stride.loads:
                 demand = Demand(memory.levels)
-                first = 0.0
+                first, demand.port = 0.0, stride.reader
                 if stride.once:
                     memory.look(core, item, stride.loads[: stride.once], visit, demand, tally)
                     first = demand.reach[-1]

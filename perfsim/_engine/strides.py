@@ -24,6 +24,7 @@ class Stride:
     rounds: int = 1
     burst: float = 0.0
     shared: float = 0.0
+    reader: float = 0.0
     work: float = 0.0
     lead: float = 0.0
     """The work before the item's first load."""
@@ -98,6 +99,7 @@ class Cutter:
         for step, loads, receives, stores, sends in run.steps:
             price = self._prices[step]
             stride.burst += count * price.burst
+            stride.reader += count * price.reader
             stride.shared += count * price.shared
             stride.tail = price.cycles if loads else stride.tail + price.cycles * (1 if fetches else count)
             for transfer in loads:
