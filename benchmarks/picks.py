@@ -23,7 +23,8 @@ def main() -> None:
     for configs in (list(own.values()) for own in shapes.values() if len(own) > 1):
         pick = min(predict_all(configs, None, 1), key=lambda prediction: prediction.predicted_us).case
         losses[pick.suite].append(100 * (pick.time_us / min(case.time_us for case in configs) - 1))
-    for suite, own in {**losses, "all": [loss for own in losses.values() for loss in own]}.items():
+    losses["all"] = [loss for part in losses.values() for loss in part]
+    for suite, own in losses.items():
         print(f"{suite:20} {len(own):3} shapes: mean {statistics.fmean(own):.1f}%, worst {max(own):.1f}%")
 
 

@@ -11,7 +11,7 @@ from hwspecs._chip import Chip
 from kernels_ref._bodies.softmax import Style, WithLse
 from kernels_ref._bodies.tiling import Tiling, cdiv, round_up, style_for
 from kernels_ref._formats import Array
-from kernels_ref._kernels._nvidia import WARP_ROWS, GpuConfig, GpuTiling, fit, gpu_style
+from kernels_ref._kernels._nvidia import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, GpuTiling, fit, gpu_style, has_warpgroups
 from kernels_ref._kernels.flashmla import PAGE, flashmla_plan
 from kernels_ref._language.skeleton import occupancy
 from kernels_ref._language.tensors import Tensor, View
@@ -20,6 +20,7 @@ from kernels_ref._problems.attention import Attention, Lengths
 
 _MOST_ROWS = 128
 _FLASHMLA_ROWS = 64
+_HOPPER_KEYS = 128
 _FA2_KEYS, _FA2_WARPS, _FA2_BLOCKS_AN_SM = 64, 4, 2
 _CUBE_PAGE, _PAGES_A_STEP = 128, 4
 # A split is worth making only for this many keys, and starting one costs about as much again.
@@ -57,8 +58,15 @@ def crosses_memory(chip: Chip) -> bool:
 
 
 def naive(stage: Stage, config: GpuConfig, chip: Chip) -> Plan:
-    """Attention over expanded keys, head by head. On GPUs it follows FlashInfer's FA2 kernel."""
+    """Attention over expanded keys, head by head. On GPUs it follows FlashInfer's kernel for the chip."""
     height = _even_rows(stage.shapes.q.shape[2])
+    if has_warpgroups(chip):
+
+        def hopper(tile_q: int) -> Style:
+            return gpu_style(stage.shapes, chip, stages=config.stages or 2, rereads=cdiv(tile_q, WARPGROUP_ROWS))
+
+        tiling = fit(lambda m, n: _tiling(stage, m, n, hopper(m)), (height, _HOPPER_KEYS), config, chip)
+        return _queued(tiling, stage.name, config, chip, resident=1, generation="flashinfer-hopper")
     if chip.resident > 1:
 
         def fa2(tile_q: int) -> Style:

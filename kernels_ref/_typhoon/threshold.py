@@ -22,6 +22,8 @@ from kernels_ref._workload import MAX_BATCH
 # Stage 1, the merge of its splits and the combination. Each fetches Q or a tile, and then waits for its stores.
 _EXTRA_LAUNCHES = 3
 _LATENCIES_A_LAUNCH = 3
+# FlashMLA's authors see an H800, with a peak of about 1 PFLOP/s, fall from 1980 MHz to about 1600.
+_THROTTLE_A_PFLOPS = 0.19
 
 
 def expanded_bytes(problem: Mla, tokens: int) -> int:
@@ -86,5 +88,6 @@ def _seconds_a_key(tiling: GpuTiling, chip: Chip) -> float:
         if op.kind == "matmul":
             busy["operands"] += op.amount / scratchpad + op.handed / (chip.port.handover or math.inf)
     total, largest = sum(busy.values()), max(busy.values())
+    sustained = 1 - _THROTTLE_A_PFLOPS * min(1, chip.peak_flops() / 1e15)
     # Units that share a memory hide about half of each other's work. Through global memory, they take turns.
-    return (total if crosses_memory(chip) else (total + largest) / 2) / chip.clock / tiling.tile_kv
+    return (total if crosses_memory(chip) else (total + largest) / 2) / (chip.clock * sustained) / tiling.tile_kv

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from hwspecs._errors import InputError
@@ -45,8 +46,7 @@ def cases_of(claim: Claim) -> list[Case]:
         grid = Grid(claim.kernel, claim.hardware, claim.workload, claim.config, vary)
         for labels in grid.labels():
             point = grid.point(labels)
-            changes = {grid.key(key): value for key, value in _flat(claim.baseline).items()}
-            changes = {key: grid.value(key, _worked_out(key, value, point)) for key, value in changes.items()}
+            changes = grid.changes(_flat(claim.baseline), partial(_worked_out, point))
             shown = {
                 key: value
                 for key, value in labels.items()
@@ -89,7 +89,7 @@ def _inputs(workload: Workload, settings: Mapping[str, Any]) -> Numbers:
     return numbers | {f"{name}_bytes": FORMATS[named[name]].bytes(1, 16) / 16 for name in ("dtype", "kv_dtype")}
 
 
-def _worked_out(key: str, value: Any, point: Point) -> Any:
+def _worked_out(point: Point, key: str, value: Any) -> Any:
     """A baseline's value may be a formula over the case's own inputs, as in heads_kv = "heads_q"."""
     if not isinstance(value, str) or key in _NOT_NUMBERS:
         return value

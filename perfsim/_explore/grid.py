@@ -142,6 +142,16 @@ class Grid:
                     return number
         return text if key == "model" or self.kinds[key] == "chip" else text.lower()
 
+    def changes(
+        self, given: Mapping[str, Any], read: Callable[[str, Any], Any] = lambda _, value: value
+    ) -> dict[str, Any]:
+        """A baseline's keys and values in their one spelling. Its kernel comes first, as that may bring other keys."""
+        found = {}
+        for name in sorted(given, key=lambda name: field_name(name) != "kernel"):
+            key = self.key(name)
+            found[key] = self.value(key, read(key, given[name]))
+        return found
+
     def labels(self) -> list[dict[str, Any]]:
         """Each point's values, the last axis changing fastest."""
         return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.axes.values())]

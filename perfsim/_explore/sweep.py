@@ -57,7 +57,7 @@ def sweep(
     stamp = f"{version('perfsim')} {exact} {load_profile(profile).model_dump_json()}"
     stamp = hashlib.sha256(stamp.encode()).hexdigest()[:6]
     points = [grid.point(labels) for labels in grid.labels()]
-    reference = {(key := grid.key(given)): grid.value(key, value) for given, value in (baseline or {}).items()}
+    reference = grid.changes(baseline or {})
     bases = [grid.point(point.labels | reference) for point in points] if reference else []
     for group in filter(None, (points, bases)):
         if all(point.fault for point in group):
