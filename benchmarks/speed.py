@@ -110,9 +110,9 @@ def values() -> None:
 
 
 def sweeps() -> None:
-    vary = {"batch": range(1, 101), "seq_kv": [2048, 4096, 8192, 16384]}
+    vary = {"batch": range(1, 301), "seq_kv": [2048, 4096, 8192, 16384]}
     one, two = (
-        400 / best(lambda j=jobs: perfsim.sweep("flash", "h100", DECODE, vary=vary, jobs=j), 1, time.perf_counter)
+        1200 / best(lambda j=jobs: perfsim.sweep("flash", "h100", DECODE, vary=vary, jobs=j), 1, time.perf_counter)
         for jobs in (1, 2)
     )
     print(f"A sweep: {one:.1f} points a second in one process, {two:.1f} in two ({two / one:.2f}x)")

@@ -60,6 +60,8 @@ class Kernel:
     optional_space: Choices = field(default_factory=dict)
     """The same for keys that are tuned only on request: they change the numbers, or no vendor ships them."""
     vendor_names: Mapping[str, str] = field(default_factory=dict)
+    cpu_config: Callable[[Any], Mapping[str, Any]] | None = None
+    """For a portable kernel: a problem's config when only its output is wanted, and no chip or config is given."""
     backends: Mapping[str, Callable[[Any, dict[str, Array]], Array]] = field(default_factory=dict)
     """Other ways than NumPy to compute the output from a problem and its arrays."""
 

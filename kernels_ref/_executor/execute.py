@@ -23,6 +23,9 @@ from kernels_ref._workload import Workload, WorkloadLike
 MAX_COMPUTED_OPS = 50_000_000
 MAX_COMPUTED_FLOPS = 4 * 10**12
 
+# Any CPU: its tiles live in main memory.
+_CPU = {"base": "apple-m4", "name": "cpu", "memories.buffers.capacity": "1 GiB"}
+
 Inputs = Mapping[str, Any] | FilePath | None
 
 
@@ -61,6 +64,8 @@ def execute(
     if (backend := backend.strip().lower()) != "numpy" and backend not in found.backends:
         raise unknown(f"backend of {found.name}", backend, ["numpy", *found.backends])
     problem, arrays = (found.pose(workload), None) if inputs is None else pose(found, workload, inputs)
+    if hardware is None and not config and found.cpu_config and (config := found.cpu_config(problem)):
+        hardware = _CPU
     planned = schedule(found, problem, config, load_chip(hardware or found.home))
     check_work(planned)
     arrays = generate(problem, seed) if arrays is None else arrays

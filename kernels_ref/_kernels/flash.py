@@ -14,6 +14,7 @@ from kernels_ref._language.work import Launch, Plan, Task
 from kernels_ref._problems.attention import Attention, Lengths
 
 _TILE = 128
+_CPU_TILE = 512
 _LEAST_KEYS_A_SPLIT = 256
 _MOST_SPLITS = 128
 
@@ -106,16 +107,24 @@ def _splits(tiling: Tiling, cores: int) -> int:
 
 
 def space(problem: Attention, chip: Chip) -> Choices:
-    rows = problem.q.shape[2] * problem.workload.group
-    few_tiles = problem.tokens * problem.workload.heads_q < 8 * _TILE * chip.cores
+    w = problem.workload
+    rows, waves = problem.q.shape[2] * w.group, problem.tokens * w.heads_q / (_TILE * chip.cores)
+    # With many rows, a low tile only reads K and V more often.
+    heights = (64, 128, 256, 512) if waves > 2 and rows > _TILE else (16, 32, 64, 128, 256, 512)
+    key = sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
     return {
-        "tile_q": [n for n in (16, 32, 64, 128, 256, 512) if n < rows] + [None] * (rows <= 512),
-        "tile_kv": [16, 32, 64, 128, 256, 512, 1024],
+        "tile_q": [n for n in heights if n < rows] + [None] * (rows <= 512),
+        "tile_kv": [n for n in (16, 32, 64, 128, 256, 512, 1024) if n == 16 or n * key <= chip.capacity("scratch")],
         "stages": [1, 2, 3],
-        "splits": [None, 1, 2, 4, 8, 16, 32, 64] if few_tiles else [1],
-        "reduce": ["tree", "flat"] if chip.noc and few_tiles else ["tree" if chip.noc else "flat"],
+        "splits": [None, 1, 2, 4, 8, 16, 32, 64] if waves < 4 else [1],
+        "reduce": ["tree", "flat"] if chip.noc and waves < 4 else ["tree" if chip.noc else "flat"],
         "pack_gqa": [True, False],
     }
+
+
+def cpu_config(problem: Attention) -> dict[str, int]:
+    """NumPy's cost for each call swamps a chip's small tiles, so long prefill takes large ones."""
+    return {"tile_q": _CPU_TILE, "tile_kv": _CPU_TILE, "splits": 1} if problem.q.shape[2] >= 2 * _CPU_TILE else {}
 
 
 KERNEL = Kernel(
@@ -125,5 +134,6 @@ KERNEL = Kernel(
     home="h100",
     summary="Portable online-softmax attention; picks tiles that fit any chip",
     space=space,
+    cpu_config=cpu_config,
     optional_space={"rounding": ["rtne", "rtna", "rtz"]},
 )

@@ -101,7 +101,7 @@ def execute(
     for path in filter(None, (out, save_inputs)):
         check_writable(path)
     fields = read_case(found, workload).fields()
-    chip = options.chip(hardware, found.home, chip_sets)
+    chip = options.chip(hardware, found.home, chip_sets) if hardware or chip_sets else None
     config = parse_settings(sets or ())
     done = compute(found, fields, config=config, hardware=chip, inputs=inputs, check=check, backend=backend, seed=seed)
     if save_inputs is not None:

@@ -167,3 +167,9 @@ def test_a_tile_that_does_not_fit_is_refused_with_a_remedy():
     mla = {"heads_q": 16, "heads_kv": 1, "seq_kv": 4096, "head_dim": 576, "head_dim_v": 512, "latent": True}
     with pytest.raises(Refusal, match=r"LDS.*65,536.*k 288 KiB.*It fits with tile_kv=16"):
         perfsim.simulate("flash", "mi300x", mla, {"tile_kv": 128})
+
+
+def test_a_long_prefill_takes_cpu_tiles_only_where_no_chip_is_named():
+    workload = {"seq_q": 1100, "head_dim": 16, "causal": True}
+    free, named = (execute("flash", workload, hardware=chip, check=True) for chip in (None, "h100"))
+    assert (free.config["tile_kv"], named.config["tile_kv"]) == (512, 128) and free.check.passed and named.check.passed
