@@ -8,7 +8,7 @@ from pydantic import Field
 from hwspecs._chip import Chip
 from kernels_ref._bodies.copy import append_launches
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
-from kernels_ref._kernels._nvidia import GpuConfig
+from kernels_ref._kernels._nvidia import GpuConfig, has_warpgroups
 from kernels_ref._language.work import Launch, Plan
 from kernels_ref._problems.mla import Mla
 from kernels_ref._typhoon import stages
@@ -31,6 +31,9 @@ class TyphoonConfig(Config):
     prefix_tile_kv: TileSize | None = Field(None, description="Keys a block in stage 1")
     prefix_stages: Stages | None = Field(None, description="Buffers for each of K and V in stage 1")
     prefix_splits: Count | None = Field(None, description="Parts that the prefix is cut into in stage 1")
+    backend: Literal["fa2", "fa3"] | None = Field(
+        None, description="FlashInfer's kernel for expanded keys on a GPU; by default fa3 on a chip with wgmma"
+    )
 
 
 def plan(problem: Mla, config: TyphoonConfig, chip: Chip) -> Plan:
@@ -39,9 +42,10 @@ def plan(problem: Mla, config: TyphoonConfig, chip: Chip) -> Plan:
     form = _form(problem, chip, threshold) if config.form == "auto" else config.form
     flow = Dataflow(problem, chip, 0 if form == "absorb" else common)
 
-    first = stages.naive(flow.prefix(), _keys(config, "prefix_"), chip)
+    backend = config.backend or ("fa3" if has_warpgroups(chip) else "fa2")
+    first = stages.naive(flow.prefix(), _keys(config, "prefix_"), chip, backend)
     if form == "naive":
-        second = stages.naive(flow.naive(), _keys(config, ""), chip)
+        second = stages.naive(flow.naive(), _keys(config, ""), chip, backend)
     else:
         second = stages.absorb(flow.absorb(config.private_prefix), _keys(config, ""), chip)
 
@@ -55,7 +59,8 @@ def plan(problem: Mla, config: TyphoonConfig, chip: Chip) -> Plan:
         if flow.common:
             launches.append(flow.combine())
 
-    chosen = {"form": form, **second.config} | {f"prefix_{key}": value for key, value in first.config.items()}
+    chosen = {"form": form, "backend": backend, **second.config}
+    chosen |= {f"prefix_{key}": value for key, value in first.config.items()}
     facts = {
         "threshold_batch": threshold,
         "roofline_threshold_batch": roofline_tokens(problem, chip) / max(1, *problem.workload.queries),

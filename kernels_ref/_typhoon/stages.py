@@ -11,7 +11,7 @@ from hwspecs._chip import Chip
 from kernels_ref._bodies.softmax import Style, WithLse
 from kernels_ref._bodies.tiling import Tiling, cdiv, round_up, style_for
 from kernels_ref._formats import Array
-from kernels_ref._kernels._nvidia import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, GpuTiling, fit, gpu_style, has_warpgroups
+from kernels_ref._kernels._nvidia import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, GpuTiling, fit, gpu_style
 from kernels_ref._kernels.flashmla import PAGE, flashmla_plan
 from kernels_ref._language.skeleton import occupancy
 from kernels_ref._language.tensors import Tensor, View
@@ -57,10 +57,10 @@ def crosses_memory(chip: Chip) -> bool:
     return chip.port.handover is not None
 
 
-def naive(stage: Stage, config: GpuConfig, chip: Chip) -> Plan:
-    """Attention over expanded keys, head by head. On GPUs it follows FlashInfer's kernel for the chip."""
+def naive(stage: Stage, config: GpuConfig, chip: Chip, backend: str) -> Plan:
+    """Attention over expanded keys, head by head. On GPUs it follows one of FlashInfer's back ends."""
     height = _even_rows(stage.shapes.q.shape[2])
-    if has_warpgroups(chip):
+    if backend == "fa3":
 
         def hopper(tile_q: int) -> Style:
             return gpu_style(stage.shapes, chip, stages=config.stages or 2, rereads=cdiv(tile_q, WARPGROUP_ROWS))

@@ -112,7 +112,7 @@ def play_launch(
         steps -= 0 if skip is None else int(recording.step_counts[launch.items.task[skip.dropped]].sum())
     length = _stride_length(recording.lengths[launch.items.task], skip, budget)
     # Strides are least accurate, and gain least, for items that are all fill and drain, or that share a core.
-    brief = recording.lengths.max() <= _BRIEF_ITEM or (resident > 1 and length <= 2)
+    brief = recording.lengths.max() <= _BRIEF_ITEM or (resident > 1 and length <= 3)
     if steps <= budget.exact_steps * (_BRIEF_ITEM if brief else 1):
         player = Player(memory, prices, resident, timeline)
     else:
