@@ -43,7 +43,8 @@ EXACT = Budget(exact_steps=np.inf)
 FOLDED = Budget(exact_steps=3_000, strides=3_000, strides_an_item=8)
 SMALLEST = Budget(exact_steps=0)
 SKETCH = Budget(exact_steps=0, cores=12)
-_BRIEF_ITEM = 4
+# Launches of items this short may be played step by step at this many times the usual size.
+_BRIEF_ITEM, _BRIEF_ALLOWANCE = 10, 8
 # Marks whose price is for vector work that the counted operations miss, as opposed to waiting.
 _SOFTMAX = ("scores", "rescale")
 
@@ -93,7 +94,7 @@ def play_launch(
     scheduled, parts = recording.scheduled, 1.0
     if budget.cores and not recording.talks:
         scheduled, parts = sample(scheduled, chip, budget.cores)
-    elif recording.steps > budget.exact_steps / _BRIEF_ITEM:
+    elif recording.steps > budget.exact_steps / 4:
         scheduled, parts = miniature(recording, chip)
         budget = replace(budget, exact_steps=budget.exact_steps / parts, strides=math.ceil(budget.strides / parts))
     launch, programs, machine = scheduled.launch, recording.programs, Machine(share_of(chip, parts), clock, dram_load)
@@ -113,7 +114,7 @@ def play_launch(
     length = _stride_length(recording.lengths[launch.items.task], skip, budget)
     # Strides are least accurate, and gain least, for items that are all fill and drain, or that share a core.
     brief = recording.lengths.max() <= _BRIEF_ITEM or (resident > 1 and length <= 3)
-    if steps <= budget.exact_steps * (_BRIEF_ITEM if brief else 1):
+    if steps <= budget.exact_steps * (_BRIEF_ALLOWANCE if brief else 1):
         player = Player(memory, prices, resident, timeline)
     else:
         player = Strider(

@@ -148,9 +148,12 @@ def test_a_private_prefix_is_a_copy_for_each_request():
     np.testing.assert_array_equal(private.output, shared.output)
 
 
-def test_stage_1_fills_a_gpu_and_reads_the_prefix_once():
-    s = planned({"batch": 128, "heads_q": 64, "shared_prefix": 26_472, "own_tokens": 128}, chip="h100")
-    assert (s.config["form"], len(s.launches[0].launch.items), s.launches[0].resident) == ("typhoon", 256, 2)
+@pytest.mark.parametrize(("backend", "resident"), [("fa2", 2), (None, 1)])
+def test_stage_1_fills_a_gpu_and_reads_the_prefix_once(backend, resident):
+    workload = {"batch": 128, "heads_q": 64, "shared_prefix": 26_472, "own_tokens": 128}
+    s = planned(workload, config={"backend": backend}, chip="h100")
+    first = s.launches[0]
+    assert (s.config["form"], len(first.launch.items), first.resident) == ("typhoon", 128 * resident, resident)
     assert counted(s).read["k_prefix"] == 26_472 * 64 * 192 * 2
     assert reduction_rounds(s) == 2
 

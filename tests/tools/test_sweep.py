@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 import subprocess
@@ -56,7 +57,10 @@ def test_a_baseline_need_not_be_on_the_grid():
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_sweep_resumes_without_losing_or_repeating_rows(stop, whole, tmp_path):
     path = tmp_path / "s.csv"
-    process = subprocess.Popen([*PERFSIM, *LONG.split(), "--out", path, "-j", "2"], stderr=subprocess.PIPE, text=True)
+    # A shell's background jobs ignore Ctrl-C, and would hand that down.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [*PERFSIM, *LONG.split(), "--out", path, "-j", "2"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
     wait_for_rows(path, 3, process)
     process.send_signal(stop)
     errors = process.communicate(timeout=60)[1]  # returns only once the workers have gone too
