@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from hwspecs._catalog import ChipLike
+from kernels_ref._api.output import like_queries
 from kernels_ref._executor.execute import execute
 from kernels_ref._formats import Array
 from kernels_ref._kernel import ConfigLike
@@ -37,8 +37,4 @@ def attention(
     inputs = {"q": q, "k": k, "v": v, "lengths": lengths, "lengths_q": lengths_q, "block_table": block_table}
     workload = {"causal": causal, "scale": scale, "window": window, **fields}
     done = execute(kernel, workload, config=config, hardware=hardware, inputs=inputs)
-    given = np.asarray(q)
-    output = done.output if given.dtype.kind in "iu" else done.output.astype(given.dtype)
-    # Where q has spare rows beyond the longest length, so does the output.
-    spare = [(0, theirs - ours) for theirs, ours in zip(given.shape[:3], output.shape, strict=False)]
-    return np.pad(output, [*spare, (0, 0)])
+    return like_queries(done.output, q)

@@ -1,0 +1,14 @@
+"""Giving an output the form of the queries that it came from."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernels_ref._formats import Array
+
+
+def like_queries(output: Array, q: ArrayLike) -> Array:
+    """The output in q's type. Where q has spare rows beyond the longest length, so does the output."""
+    given = np.asarray(q)
+    output = output if given.dtype.kind in "iu" else output.astype(given.dtype)
+    spare = [(0, theirs - ours) for theirs, ours in zip(given.shape[:3], output.shape, strict=False)]
+    return np.pad(output, [*spare, (0, 0)])
