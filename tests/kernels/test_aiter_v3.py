@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from ties import BROKEN, broken_ties
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
@@ -56,8 +57,7 @@ def test_it_matches_torch(causal):
 
 
 def test_rounding_changes_the_bits():
-    modes = ("rtne", "rtna", "rtz")
-    assert len({execute(KERNEL, {"seq_q": 512}, config={"rounding": mode}).output.tobytes() for mode in modes}) == 3
+    assert {mode: broken_ties("aiter-v3", mode) for mode in BROKEN} == BROKEN
 
 
 @pytest.mark.parametrize(("mode", "instructions"), [("rtz", 124), ("rtna", 172), ("rtne", 196)])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ties import BROKEN, broken_ties
 
 import perfsim
 from hwspecs import chip_names
@@ -119,9 +120,8 @@ def test_a_planted_bug_fails_the_check(plant, monkeypatch, cli):
     assert "FAILED" in cli(line, status=1).stdout
 
 
-def test_rounding_modes_change_the_bits():
-    outputs = [execute("flash", {"seq_kv": 300}, config={"rounding": mode}).output for mode in ("rtne", "rtz")]
-    assert (outputs[0] != outputs[1]).any()
+def test_rounding_changes_the_bits():
+    assert {mode: broken_ties("flash", mode) for mode in BROKEN} == BROKEN
 
 
 class TestBytes:

@@ -207,7 +207,13 @@ def test_the_c_kernel_has_the_bits_of_a_sequential_reference():
     q, k, v = normal((6, 33), (2, 500, 33), (2, 500, 17))
     ours = moa.decode_openacc(q, k, v)
     assert ours.tobytes() == sequential_reference(q, k, v).tobytes()
-    assert ours.tobytes() != sequential_reference(q, k[:, ::-1], v[:, ::-1]).tobytes()  # order does matter
+
+
+@needs_gcc
+def test_the_c_kernel_adds_in_order():
+    """With equal weights, the 1 survives only if it comes after the large values have cancelled."""
+    q, k, v = np.zeros(2), np.zeros((4, 2)), np.array([[2.0**30], [-(2.0**30)], [0], [1]])
+    assert [moa.decode_openacc(q, k, values).item() for values in (v, v[::-1])] == [0.25, 0]
 
 
 @needs_gcc

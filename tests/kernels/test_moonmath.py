@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from ties import BROKEN, broken_ties
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
@@ -68,7 +69,7 @@ def test_it_matches_torch():
     np.testing.assert_allclose(attention(q, k, v, kernel="moonmath").astype("f4"), expected.numpy(), atol=8e-3)
 
 
-def test_rounding_changes_the_bits_and_runs_repeat():
+def test_truncation_shrinks_the_output_and_runs_repeat():
     q, k, v = normal_bf16(*[(1, 1, 200, 128)] * 3)
     rtne, again, rtz = (
         attention(q, k, v, kernel="moonmath", config={"rounding": mode}).astype("f8")
@@ -78,13 +79,8 @@ def test_rounding_changes_the_bits_and_runs_repeat():
     assert np.abs(rtz).sum() < 0.999 * np.abs(rtne).sum()
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("rtne", [0, 2]), ("rtna", [1, 2]), ("rtz", [0, 1])])
-def test_each_mode_breaks_a_tie_its_own_way(mode, expected):
-    ulp = 2.0**-7
-    q, k, v = (np.zeros((1, 1, rows, 128), ml_dtypes.bfloat16) for rows in (1, 2, 2))
-    v[0, 0, :, :2] = 1 + ulp * np.array([[0, 1], [1, 2]])  # equal weights, so the means fall halfway
-    output = attention(q, k, v, kernel="moonmath", config={"rounding": mode})
-    assert ((output[0, 0, 0, :2].astype("f8") - 1) / ulp).tolist() == expected
+def test_rounding_changes_the_bits():
+    assert {mode: broken_ties("moonmath", mode) for mode in BROKEN} == BROKEN
 
 
 @pytest.mark.parametrize("mode", ["rtne", "rtna", "rtz"])
