@@ -12,12 +12,12 @@ import numpy as np
 
 from hwspecs import InputError, load_chip
 from kernels_ref import load_kernel
-from kernels_ref._schedule import schedule
-from perfsim._calibration.profile import load_profile
+from kernels_ref._calls.prepare import schedule
 from perfsim._engine.call import Call, play
 from perfsim._engine.launch import EXACT, FOLDED
 from perfsim._engine.recording import record
-from perfsim._simulate import fit_for
+from perfsim._pipeline import fit_for
+from perfsim._profiles.profile import load_profile
 
 KERNELS = {
     "h100": ("flash", "fa3", "flashinfer"),

@@ -7,8 +7,8 @@ import statistics
 import sys
 from collections import defaultdict
 
-from perfsim._calibration.cases import Measured, read_cases
-from perfsim._calibration.validate import predict_all
+from perfsim._tools.calibration.cases import Measured, read_cases
+from perfsim._tools.calibration.validate import predict_all
 
 # These change the numbers or the kernel's generation, so a tuner would not choose among them.
 FIXED = ("rounding", "fidelity", "fp32_acc", "exact_exp", "order", "reduce", "varlen", "stack", "split_slots")

@@ -18,13 +18,13 @@ import simpy
 
 import kernels_ref
 import perfsim
-from kernels_ref._executor.execute import count_ops
-from kernels_ref._schedule import schedule
-from perfsim._calibration.profile import load_profile
+from kernels_ref._api.execute import count_ops
+from kernels_ref._calls.prepare import schedule
 from perfsim._engine.call import play
 from perfsim._engine.launch import EXACT, SMALLEST
 from perfsim._engine.recording import record
-from perfsim._simulate import fit_for
+from perfsim._pipeline import fit_for
+from perfsim._profiles.profile import load_profile
 
 DECODE = {"batch": 16, "heads_q": 32, "heads_kv": 8, "seq_kv": 8192}
 MANY = {"batch": 2048, "heads_q": 64, "seq_kv": 1024}

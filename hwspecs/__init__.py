@@ -1,7 +1,7 @@
 """What a chip is: frozen Pydantic models, and one TOML file for each built-in chip."""
 
 from hwspecs._catalog import chip_names, chip_schema, load_chip, save_chip
-from hwspecs._chip import Chip
-from hwspecs._errors import InputError, Refusal
+from hwspecs._schema.chip import Chip
+from hwspecs.support.errors import InputError, Refusal
 
 __all__ = ["Chip", "InputError", "Refusal", "chip_names", "chip_schema", "load_chip", "save_chip"]

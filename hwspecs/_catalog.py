@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hwspecs._chip import Chip
-from hwspecs._errors import InputError, shown, unknown
-from hwspecs._files import FilePath, check_version, read_table, write_text
+from hwspecs._schema.chip import Chip
+from hwspecs.support.errors import InputError, shown, unknown
+from hwspecs.support.files import FilePath, check_version, read_table, write_text
 
 _FOLDER = Path(__file__).parent / "chips"
 _SUFFIXES = (".toml", ".yaml", ".yml", ".json")

@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hwspecs._chip import Chip
-from hwspecs._errors import InputError, shown, suggestion
-from hwspecs._model import Model
-from kernels_ref._formats import Array
-from kernels_ref._language.errors import KernelError, blamed
-from kernels_ref._language.skeleton import source_of
-from kernels_ref._language.work import Plan
-from kernels_ref._problems.attention import Attention
-from kernels_ref._problems.problem import Problem
-from kernels_ref._workload import Whole, Workload, WorkloadLike, field_name, given_fields, merge_fields
+from hwspecs.interface import Chip
+from hwspecs.support.errors import InputError, shown, suggestion
+from hwspecs.support.records import Model
+from kernels_ref._frontends.tiles.skeleton import source_of
+from kernels_ref._frontends.tiles.work import Plan
+from kernels_ref.ir.errors import KernelError, blamed
+from kernels_ref.ir.formats import Array
+from kernels_ref.problems.attention import Attention
+from kernels_ref.problems.problem import Problem
+from kernels_ref.problems.workload import Whole, Workload, WorkloadLike, field_name, given_fields, merge_fields
 
 # The types of the keys that mean the same in every kernel.
 TileSize = Annotated[Whole, Field(ge=1, le=65_536)]

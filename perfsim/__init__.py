@@ -7,18 +7,18 @@ if TYPE_CHECKING:
     from hwspecs import InputError, Refusal, load_chip
     from kernels_ref import Workload
     from perfsim import plot
-    from perfsim._calibration.calibrate import calibrate
-    from perfsim._calibration.measure import measure
-    from perfsim._calibration.profile import Profile
-    from perfsim._calibration.validate import validate
-    from perfsim._charts.report import report
-    from perfsim._claims.run import assert_claim, check_claims
-    from perfsim._explore.rows import Sweep
-    from perfsim._explore.sweep import sweep
-    from perfsim._explore.tune import tune
-    from perfsim._models.catalog import model_names
+    from perfsim._pipeline import simulate
+    from perfsim._profiles.profile import Profile
+    from perfsim._request.models.catalog import model_names
     from perfsim._results.result import Result, load_results
-    from perfsim._simulate import simulate
+    from perfsim._tools.calibration.calibrate import calibrate
+    from perfsim._tools.calibration.measure import measure
+    from perfsim._tools.calibration.validate import validate
+    from perfsim._tools.charts.report import report
+    from perfsim._tools.claims.run import assert_claim, check_claims
+    from perfsim._tools.explore.rows import Sweep
+    from perfsim._tools.explore.sweep import sweep
+    from perfsim._tools.explore.tune import tune
 
 __all__ = [
     "InputError",
@@ -46,20 +46,20 @@ _HOMES = {
     "Refusal": "hwspecs",
     "load_chip": "hwspecs",
     "Workload": "kernels_ref",
-    "calibrate": "perfsim._calibration.calibrate",
-    "measure": "perfsim._calibration.measure",
-    "Profile": "perfsim._calibration.profile",
-    "validate": "perfsim._calibration.validate",
-    "report": "perfsim._charts.report",
-    "assert_claim": "perfsim._claims.run",
-    "check_claims": "perfsim._claims.run",
-    "Sweep": "perfsim._explore.rows",
-    "sweep": "perfsim._explore.sweep",
-    "tune": "perfsim._explore.tune",
-    "model_names": "perfsim._models.catalog",
+    "calibrate": "perfsim._tools.calibration.calibrate",
+    "measure": "perfsim._tools.calibration.measure",
+    "Profile": "perfsim._profiles.profile",
+    "validate": "perfsim._tools.calibration.validate",
+    "report": "perfsim._tools.charts.report",
+    "assert_claim": "perfsim._tools.claims.run",
+    "check_claims": "perfsim._tools.claims.run",
+    "Sweep": "perfsim._tools.explore.rows",
+    "sweep": "perfsim._tools.explore.sweep",
+    "tune": "perfsim._tools.explore.tune",
+    "model_names": "perfsim._request.models.catalog",
     "Result": "perfsim._results.result",
     "load_results": "perfsim._results.result",
-    "simulate": "perfsim._simulate",
+    "simulate": "perfsim._pipeline",
 }
 
 

@@ -5,9 +5,9 @@ import pytest
 
 from hwspecs._catalog import load_chip
 from kernels_ref import execute, load_kernel
-from kernels_ref._counts import count
-from kernels_ref._executor.run import compute
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref.ir.counts import count
 
 OTHER_CHIPS = ["a100", "h100", "h20", "l40s", "mi300x", "wormhole-n150", "ascend-910b", "apple-m4"]
 

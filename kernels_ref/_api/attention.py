@@ -4,12 +4,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from hwspecs._catalog import ChipLike
+from hwspecs.interface import ChipLike
+from kernels_ref._api.execute import execute
 from kernels_ref._api.output import like_queries
-from kernels_ref._executor.execute import execute
-from kernels_ref._formats import Array
+from kernels_ref._calls.registry import KernelLike
 from kernels_ref._kernel import ConfigLike
-from kernels_ref._registry import KernelLike
+from kernels_ref.ir.formats import Array
 
 
 def attention(

@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from hwspecs._catalog import ChipLike
-from kernels_ref._executor.execute import execute
-from kernels_ref._formats import Array
+from hwspecs.interface import ChipLike
+from kernels_ref._api.execute import execute
 from kernels_ref._kernel import ConfigLike
+from kernels_ref.ir.formats import Array
 
 
 def mqa_logits(

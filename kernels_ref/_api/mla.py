@@ -4,13 +4,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from hwspecs._catalog import ChipLike
-from hwspecs._errors import InputError
+from hwspecs.interface import ChipLike
+from hwspecs.support.errors import InputError
+from kernels_ref._api.execute import execute
 from kernels_ref._api.output import like_queries
-from kernels_ref._executor.execute import execute
-from kernels_ref._formats import Array
+from kernels_ref._calls.registry import load_kernel
 from kernels_ref._kernel import ConfigLike
-from kernels_ref._registry import load_kernel
+from kernels_ref.ir.formats import Array
 
 
 def mla(

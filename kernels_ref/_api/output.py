@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernels_ref._formats import Array
+from kernels_ref.ir.formats import Array
 
 
 def like_queries(output: Array, q: ArrayLike) -> Array:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kernels_ref._formats import Array
-from kernels_ref._language.errors import slip
-from kernels_ref._language.tensors import Place, Tensor, View
+from kernels_ref._frontends.tiles.tensors import Place, Tensor, View
+from kernels_ref.ir.errors import slip
+from kernels_ref.ir.formats import Array
 
 
 class Memory:

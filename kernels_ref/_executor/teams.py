@@ -4,8 +4,8 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 
-from kernels_ref._formats import Array
-from kernels_ref._language.errors import Deadlock, KernelError, caller, slip
+from kernels_ref.ir.errors import Deadlock, KernelError, caller, slip
+from kernels_ref.ir.formats import Array
 
 
 class _Abandoned(BaseException):

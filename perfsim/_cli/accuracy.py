@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hwspecs._errors import InputError
-from hwspecs._files import check_writable
+from hwspecs.support.errors import InputError
+from hwspecs.support.files import check_writable
 from perfsim._cli import options
 from perfsim._cli.options import Jobs, Json, ProfileFile, Seed, Varies
 from perfsim._cli.output import progress_bar, remark, show, show_json
@@ -31,13 +31,13 @@ def validate(
     json: Json = False,
 ) -> None:
     """Predict a table of cases, and compare with its timings."""
-    from perfsim._calibration.validate import validate
+    from perfsim._tools.calibration.validate import validate
 
     if out is not None:
         check_writable(out)
     if plot is not None:
         os.environ["MPLBACKEND"] = "agg"
-        from perfsim._charts import canvas
+        from perfsim._tools.charts import canvas
 
         canvas.check_chart_path(plot)
     with progress_bar("Predicting") as progress:
@@ -60,7 +60,7 @@ def validate(
         saved = f"; saved in {out}" if out else ""
         show(*done.tables(), f"{len(done.predictions) - len(faults):,} rows predicted, {len(faults):,} not{saved}.")
     if plot is not None:
-        from perfsim._charts.validation import validation
+        from perfsim._tools.charts.validation import validation
 
         canvas.save(validation(done), plot)
 
@@ -77,7 +77,7 @@ def calibrate(
     json: Json = False,
 ) -> None:
     """Fit constants to measured cases, and test them on rows that were left out."""
-    from perfsim._calibration.calibrate import calibrate
+    from perfsim._tools.calibration.calibrate import calibrate
 
     if out is not None:
         check_writable(out)
@@ -119,7 +119,7 @@ def measure(
     json: Json = False,
 ) -> None:
     """Time PyTorch's attention on the local device, for `validate` and `calibrate`."""
-    from perfsim._calibration.measure import measure
+    from perfsim._tools.calibration.measure import measure
 
     with progress_bar("Measuring") as progress:
         settings = {"hardware": hardware, "kernel": kernel, "device": device}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hwspecs._errors import InputError
+from hwspecs.support.errors import InputError
 from perfsim._cli import INTERRUPTED, accuracy, charts, claims, describe, explore, run
 from perfsim._results.display import printable
 

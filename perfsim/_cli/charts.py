@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hwspecs._errors import InputError, unknown
+from hwspecs.support.errors import InputError, unknown
 from perfsim._cli.options import Json
 from perfsim._cli.output import remark, show_json
 
@@ -35,7 +35,7 @@ def plot(
         raise InputError(f"--x, --y and --heatmap are for the sweep chart, not for {kind}. Leave them out.")
     os.environ["MPLBACKEND"] = "agg"
     from perfsim import plot
-    from perfsim._charts import canvas
+    from perfsim._tools.charts import canvas
 
     canvas.check_chart_path(out)
     own: dict[str, Any] = {"sweep": {"x": x, "y": y, "heatmap": heatmap}, "timeline": {"cores": cores}, "noc": {}}
@@ -55,7 +55,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page of saved results or sweeps, with their charts."""
     os.environ["MPLBACKEND"] = "agg"
-    from perfsim._charts.report import report
+    from perfsim._tools.charts.report import report
 
     report(files, out, title=title, labels=labels)
     _done(out, json)

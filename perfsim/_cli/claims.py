@@ -23,8 +23,8 @@ def claims(
     json: Json = False,
 ) -> None:
     """Check published claims, or your own formulas, against what the kernels do."""
-    from perfsim._claims.page import page
-    from perfsim._claims.run import check_claims
+    from perfsim._tools.claims.page import page
+    from perfsim._tools.claims.run import check_claims
 
     with progress_bar("Checking") as progress:
         outcomes = check_claims(*names or (), profile=profile, jobs=jobs, progress=progress)

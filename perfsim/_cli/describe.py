@@ -5,21 +5,21 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from hwspecs import _catalog as catalog
-from hwspecs._chip import Chip
-from hwspecs._errors import InputError
-from hwspecs._files import write_text
-from hwspecs._units import BANDWIDTH, format_bytes
+from hwspecs import interface as catalog
+from hwspecs.interface import Chip
+from hwspecs.support.errors import InputError
+from hwspecs.support.files import write_text
+from hwspecs.support.units import BANDWIDTH, format_bytes
+from kernels_ref._calls.registry import kernel_names, load_kernel
 from kernels_ref._kernel import Kernel
-from kernels_ref._registry import kernel_names, load_kernel
-from perfsim._calibration.basis import fitted_figures
-from perfsim._calibration.constants import chip_constants, kernel_constant
-from perfsim._calibration.profile import Profile, load_profile
-from perfsim._case import read_case
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Json, ProfileFile
 from perfsim._cli.output import remark, show, show_json
-from perfsim._models.catalog import load_model, model_names
+from perfsim._profiles.basis import fitted_figures
+from perfsim._profiles.constants import chip_constants, kernel_constant
+from perfsim._profiles.profile import Profile, load_profile
+from perfsim._request.case import read_case
+from perfsim._request.models.catalog import load_model, model_names
 from perfsim._results.display import Table, describe_workload, format_value
 from perfsim._results.result import to_json
 

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from hwspecs._files import write_text
-from kernels_ref._registry import load_kernel
+from hwspecs.support.files import write_text
+from kernels_ref._calls.registry import load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Jobs, Json, KernelName, ProfileFile, Sets, Varies
 from perfsim._cli.output import progress_bar, show, show_json
 from perfsim._results.result import to_json
-from perfsim._tables import parse_settings
+from perfsim._tools.tables import parse_settings
 
 
 @options.with_workload()
@@ -33,7 +33,7 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Simulate a grid over workload, config and chip fields, kernels and chips."""
-    from perfsim._explore.sweep import sweep
+    from perfsim._tools.explore.sweep import sweep
 
     with progress_bar("Sweeping") as progress:
         rows = sweep(
@@ -79,7 +79,7 @@ def tune(
     json: Json = False,
 ) -> None:
     """Find the fastest configs. Keys given with --set stay fixed; with --vary, one config serves all those shapes."""
-    from perfsim._explore.tune import tune
+    from perfsim._tools.explore.tune import tune
 
     found = load_kernel(kernel)
     options.check_result_path(out)

@@ -8,12 +8,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from hwspecs._catalog import load_chip
-from hwspecs._chip import Chip
-from hwspecs._errors import InputError, shown
-from hwspecs._files import check_writable
-from kernels_ref._workload import Workload
-from perfsim._tables import parse_settings
+from hwspecs.interface import Chip, load_chip
+from hwspecs.support.errors import InputError, shown
+from hwspecs.support.files import check_writable
+from kernels_ref.problems.workload import Workload
+from perfsim._tools.tables import parse_settings
 
 KernelName = Annotated[str, Argument(metavar="KERNEL", help="A name from `perfsim kernels`, or FILE.py:NAME")]
 Hardware = Annotated[

@@ -4,18 +4,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from hwspecs._errors import InputError
-from hwspecs._files import check_writable
-from kernels_ref._executor import arrays
-from kernels_ref._executor.execute import execute as compute
-from kernels_ref._registry import is_built_in, load_kernel
-from kernels_ref._workload import parse_lengths
-from perfsim._case import read_case
+from hwspecs.support.errors import InputError
+from hwspecs.support.files import check_writable
+from kernels_ref._api.execute import execute as compute
+from kernels_ref._calls import arrays
+from kernels_ref._calls.registry import is_built_in, load_kernel
+from kernels_ref.problems.workload import parse_lengths
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
 from perfsim._cli.output import progress_bar, remark, show, show_json
+from perfsim._request.case import read_case
 from perfsim._results import display
-from perfsim._tables import parse_settings
+from perfsim._tools.tables import parse_settings
 
 Check = Annotated[bool, Option("--check", help="Compute the output too, and compare it with the float64 oracle")]
 _KEPT_SPANS = 3_000
@@ -40,7 +40,7 @@ def run(
     json: Json = False,
 ) -> None:
     """Simulate one call: time, traffic, and what limits it."""
-    from perfsim._simulate import simulate, timeline_of
+    from perfsim._pipeline import simulate, timeline_of
 
     found = load_kernel(kernel)
     chip = options.chip(hardware, found.home, chip_sets)

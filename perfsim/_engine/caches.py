@@ -7,7 +7,7 @@ away linearly, and are gone at twice that or at the full capacity.
 from bisect import bisect_right
 from collections import defaultdict
 
-from hwspecs._chip import Cache as Spec
+from hwspecs.interface import Cache as Spec
 
 Key = tuple[int, int, int]
 _EPOCHS_A_CAPACITY = 32

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from hwspecs._chip import Chip
+from hwspecs.interface import Chip
 from perfsim._engine.caches import hit_share
 from perfsim._engine.dispatch import Progress
 from perfsim._engine.launch import SKETCH, Budget, Conditions, Played, play_launch

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernels_ref._formats import Array
-from kernels_ref._schedule import Scheduled
+from kernels_ref._calls.prepare import Scheduled
+from kernels_ref.ir.formats import Array
 from perfsim._engine.memory import Tally
 from perfsim._engine.player import Player, Process, Seat
 from perfsim._engine.program import Program

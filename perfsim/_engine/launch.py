@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwspecs._chip import Chip
-from hwspecs._noc import Link, Position
-from kernels_ref._formats import Array
+from hwspecs.interface import Chip, Link, Position
+from kernels_ref.ir.formats import Array
 from perfsim._engine import dispatch
 from perfsim._engine.machine import Machine
 from perfsim._engine.memory import Memory, Tally

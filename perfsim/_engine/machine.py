@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from hwspecs._chip import Chip
+from hwspecs.interface import Chip
 from perfsim._engine.program import Shape
 
 

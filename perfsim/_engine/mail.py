@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import simpy
 
-from kernels_ref._language.errors import Deadlock, KernelError
+from kernels_ref.ir.errors import Deadlock, KernelError
 from perfsim._engine.memory import Memory
 from perfsim._engine.program import Message, Program
 from perfsim._engine.timeline import Timeline

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwspecs._noc import Link, Network, Noc, Position
-from kernels_ref._formats import Array
+from hwspecs.interface import Link, Network, Noc, Position
+from kernels_ref.ir.formats import Array
 
 
 class Path(NamedTuple):

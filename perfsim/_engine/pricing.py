@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from hwspecs._chip import Chip
-from kernels_ref._counts import native_products
+from hwspecs.interface import Chip
+from kernels_ref.ir.counts import native_products
 from perfsim._engine.program import Section, Step
 
 EXPOSED = "exposed"

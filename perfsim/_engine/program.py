@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kernels_ref._counts import iterations
-from kernels_ref._language.recorder import Loop, Op
-from kernels_ref._language.skeleton import Recorded, Skeleton
-from kernels_ref._language.tensors import Place
-from kernels_ref._language.work import Task
+from kernels_ref._frontends.tiles.recorder import Loop, Op
+from kernels_ref._frontends.tiles.skeleton import Recorded, Skeleton
+from kernels_ref._frontends.tiles.tensors import Place
+from kernels_ref._frontends.tiles.work import Task
+from kernels_ref.ir.counts import iterations
 
 
 @dataclass(eq=False)

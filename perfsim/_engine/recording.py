@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from kernels_ref._counts import Counts, count, reduction_rounds
-from kernels_ref._formats import FORMATS, Array
-from kernels_ref._language.errors import KernelError
-from kernels_ref._language.skeleton import source_of
-from kernels_ref._schedule import Schedule, Scheduled
+from kernels_ref._calls.prepare import Schedule, Scheduled
+from kernels_ref._frontends.tiles.skeleton import source_of
+from kernels_ref.ir.counts import Counts, count, reduction_rounds
+from kernels_ref.ir.errors import KernelError
+from kernels_ref.ir.formats import FORMATS, Array
 from perfsim._engine.program import Run, Section, lower
 
 

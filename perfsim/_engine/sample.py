@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwspecs._chip import Chip
-from kernels_ref._schedule import Scheduled
+from hwspecs.interface import Chip
+from kernels_ref._calls.prepare import Scheduled
 from perfsim._engine.recording import LaunchRecording
 from perfsim._engine.waves import find_period
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwspecs._chip import Chip
-from kernels_ref._formats import Array
-from kernels_ref._language.work import Items
+from hwspecs.interface import Chip
+from kernels_ref._frontends.tiles.work import Items
+from kernels_ref.ir.formats import Array
 from perfsim._engine.recording import LaunchRecording
 
 _PERIODS_TRIED = 48

@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from hwspecs._chip import Chip
-from perfsim._calibration.basis import Fitted
+from hwspecs.interface import Chip
 from perfsim._engine.call import Call
 from perfsim._engine.machine import Machine
 from perfsim._engine.memory import shared_level
 from perfsim._engine.pricing import hands_over
 from perfsim._engine.recording import Recording
+from perfsim._profiles.basis import Fitted
 from perfsim._results.explain import explain
 from perfsim._results.result import Ceilings, NocLoad, Result, Stage, Traffic
 

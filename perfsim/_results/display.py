@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hwspecs._units import format_bytes
+from hwspecs.support.units import format_bytes
 from perfsim._results.result import Result
 
 if TYPE_CHECKING:

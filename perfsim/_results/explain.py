@@ -1,7 +1,7 @@
 """What limits a call, and a sentence that says so."""
 
-from hwspecs._chip import Chip
-from hwspecs._units import format_bytes
+from hwspecs.interface import Chip
+from hwspecs.support.units import format_bytes
 from perfsim._engine.call import Call
 from perfsim._engine.launch import Played
 from perfsim._engine.recording import LaunchRecording, Recording

@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hwspecs._errors import InputError, shown, unknown
-from hwspecs._files import FilePath, check_version, read_document, write_text
-from hwspecs._model import Model
+from hwspecs.support.errors import InputError, shown, unknown
+from hwspecs.support.files import FilePath, check_version, read_document, write_text
+from hwspecs.support.records import Model
 
 MAX_RESULT_BYTES = 2**28
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from hwspecs._errors import InputError
-from hwspecs._files import FilePath, write_text
-from perfsim._calibration.basis import Fitted
+from hwspecs.support.errors import InputError
+from hwspecs.support.files import FilePath, write_text
 from perfsim._engine.call import CacheState, Timing, play
 from perfsim._engine.launch import EXACT
 from perfsim._engine.recording import Recording
 from perfsim._engine.timeline import Full, Timeline
+from perfsim._profiles.basis import Fitted
 from perfsim._results.result import Trace
 
 MOST_SPANS = 100_000

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import perfsim
 from hwspecs import InputError, chip_names, chip_schema, load_chip, save_chip
 from hwspecs._catalog import figures
-from hwspecs._units import BANDWIDTH, DURATION, SIZE
+from hwspecs.support.units import BANDWIDTH, DURATION, SIZE
 
 
 def test_there_are_twelve_chips():

@@ -5,10 +5,10 @@ from ties import BROKEN, broken_ties
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._counts import count
-from kernels_ref._executor.run import compute
-from kernels_ref._language.recorder import Loop
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref._frontends.tiles.recorder import Loop
+from kernels_ref.ir.counts import count
 
 KERNEL = load_kernel("aiter-v3")
 MI300X = load_chip("mi300x")

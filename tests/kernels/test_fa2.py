@@ -12,7 +12,7 @@ from nvidia_checks import (
 )
 
 from kernels_ref import Refusal
-from kernels_ref._kernels._splits import wave_splits
+from kernels_ref._kernels.nvidia.splits import wave_splits
 
 GQA = {"heads_q": 6, "heads_kv": 2}
 VLLM = {"varlen": True, "stack": "vllm"}

@@ -9,8 +9,8 @@ from ties import BROKEN, broken_ties
 import perfsim
 from hwspecs import chip_names
 from kernels_ref import Refusal, Softmax, attention, execute
-from kernels_ref._bodies import tiling
-from kernels_ref._formats import FORMATS
+from kernels_ref._library import tiling
+from kernels_ref.ir.formats import FORMATS
 
 
 @st.composite

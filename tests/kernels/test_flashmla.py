@@ -4,8 +4,8 @@ import pytest
 from nvidia_checks import OTHER_CHIPS, assert_matches_torch, assert_sound, counted, main_launch, names, planned, tiles
 
 from kernels_ref import Refusal
-from kernels_ref._counts import reduction_rounds
-from kernels_ref._kernels.flashmla import fill_parts
+from kernels_ref._kernels.nvidia.flashmla import fill_parts
+from kernels_ref.ir.counts import reduction_rounds
 
 
 @pytest.mark.parametrize(

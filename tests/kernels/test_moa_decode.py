@@ -8,11 +8,11 @@ import pytest
 import hwspecs
 from hwspecs._catalog import load_chip
 from kernels_ref import InputError, Refusal, attention, execute, load_kernel, moa
-from kernels_ref._counts import count, reduction_rounds
-from kernels_ref._executor.run import compute
-from kernels_ref._moa import build
-from kernels_ref._moa.evidence import exactness, lane_strides, sequential_reference
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref._kernels.moa import build
+from kernels_ref._kernels.moa.evidence import exactness, lane_strides, sequential_reference
+from kernels_ref.ir.counts import count, reduction_rounds
 
 KERNEL = load_kernel("moa-decode")
 CHIPS = sorted(path.stem for path in Path(hwspecs.__file__).parent.glob("chips/*.toml"))

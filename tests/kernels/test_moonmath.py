@@ -5,11 +5,11 @@ from ties import BROKEN, broken_ties
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._counts import count, reduction_rounds
-from kernels_ref._executor.run import compute
-from kernels_ref._kernels.moonmath import tail_parts
-from kernels_ref._language.recorder import Loop
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref._frontends.tiles.recorder import Loop
+from kernels_ref._kernels.amd.moonmath import tail_parts
+from kernels_ref.ir.counts import count, reduction_rounds
 
 KERNEL = load_kernel("moonmath")
 MI300X = load_chip("mi300x")

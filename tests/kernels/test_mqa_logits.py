@@ -7,12 +7,12 @@ import pytest
 from hwspecs import InputError, Refusal, chip_names, load_chip
 from kernels_ref import execute, load_kernel
 from kernels_ref._api.logits import mqa_logits
-from kernels_ref._counts import count, reduction_rounds
-from kernels_ref._executor.arrays import write_arrays
-from kernels_ref._executor.run import compute
-from kernels_ref._language.tensors import Blocks
-from kernels_ref._problems.logits import contest_workload
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.arrays import write_arrays
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref._frontends.tiles.tensors import Blocks
+from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.problems.logits import contest_workload
 
 KERNEL = load_kernel("mqa-logits")
 SME, GPU = load_chip("kunpeng-lx2"), load_chip("h100")

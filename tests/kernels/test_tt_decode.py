@@ -3,11 +3,11 @@ import pytest
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._counts import count, reduction_rounds
-from kernels_ref._executor.run import compute
-from kernels_ref._kernels._tenstorrent import grid_columns
-from kernels_ref._kernels.tt_decode import deal_chunks, tree_step
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref._kernels.tenstorrent.common import grid_columns
+from kernels_ref._kernels.tenstorrent.decode import deal_chunks, tree_step
+from kernels_ref.ir.counts import count, reduction_rounds
 
 KERNEL = load_kernel("tt-decode")
 WORMHOLE, BLACKHOLE = load_chip("wormhole-n150"), load_chip("blackhole-p100a")

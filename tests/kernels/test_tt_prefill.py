@@ -3,10 +3,10 @@ import pytest
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._counts import count, reduction_rounds
-from kernels_ref._executor.run import compute
-from kernels_ref._kernels._tt_dealing import deal_blocked, deal_pairs
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref._kernels.tenstorrent.dealing import deal_blocked, deal_pairs
+from kernels_ref.ir.counts import count, reduction_rounds
 
 KERNEL = load_kernel("tt-prefill")
 WORMHOLE, BLACKHOLE = load_chip("wormhole-n150"), load_chip("blackhole-p100a")

@@ -7,9 +7,9 @@ import hwspecs
 from hwspecs._catalog import load_chip
 from kernels_ref import InputError, Refusal, execute, load_kernel
 from kernels_ref._api.mla import mla
-from kernels_ref._counts import count, reduction_rounds
-from kernels_ref._executor.run import compute
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref.ir.counts import count, reduction_rounds
 from perfsim import simulate
 
 KERNEL = load_kernel("typhoon-mla")

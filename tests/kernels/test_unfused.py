@@ -3,9 +3,9 @@ import pytest
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._counts import count
-from kernels_ref._executor.run import compute
-from kernels_ref._schedule import schedule
+from kernels_ref._calls.compute import compute
+from kernels_ref._calls.prepare import schedule
+from kernels_ref.ir.counts import count
 
 KERNEL = load_kernel("unfused")
 WORMHOLE = load_chip("wormhole-n150")

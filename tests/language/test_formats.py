@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernels_ref import quantize
-from kernels_ref._formats import FORMATS
+from kernels_ref.ir.formats import FORMATS
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernels_ref import InputError, Workload, load_kernel
-from kernels_ref._workload import parse_lengths
-from perfsim._tables import parse_settings
+from kernels_ref.problems.workload import parse_lengths
+from perfsim._tools.tables import parse_settings
 
 
 def test_defaults_follow_other_fields_even_after_a_change():

@@ -10,9 +10,9 @@ import pytest
 
 import perfsim
 from perfsim import simulate
-from perfsim._calibration.calibrate import fitted_rows
-from perfsim._calibration.cases import read_cases
-from perfsim._calibration.validate import predict
+from perfsim._tools.calibration.calibrate import fitted_rows
+from perfsim._tools.calibration.cases import read_cases
+from perfsim._tools.calibration.validate import predict
 
 PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text()
 FIGURES = {

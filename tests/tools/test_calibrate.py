@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import perfsim
-from perfsim._calibration.constants import MOST_A_CHIP, MOST_A_GENERATION
-from perfsim._calibration.profile import load_profile
+from perfsim._profiles.constants import MOST_A_CHIP, MOST_A_GENERATION
+from perfsim._profiles.profile import load_profile
 
 CARD = 'base = "a100"\ncores = 12\nresident = 1\n'
 TRUTH = {

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfsim
-from perfsim._claims.formula import Formula
+from perfsim._tools.claims.formula import Formula
 
 CLAIM = {
     "kernel": "flash",

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import perfsim
-from perfsim._models.catalog import load_model
+from perfsim._request.models.catalog import load_model
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 2048, "num_attention_heads": 32}
 

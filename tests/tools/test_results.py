@@ -110,7 +110,7 @@ class TestArrays:
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
-    from hwspecs._files import writing
+    from hwspecs.support.files import writing
 
     (path := tmp_path / "kept.json").write_text("old")
     with pytest.raises(KeyboardInterrupt), writing(path) as draft:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfsim
-from perfsim._calibration.cases import read_cases
+from perfsim._tools.calibration.cases import read_cases
 
 CLEAN = """kernel,hardware,heads_q,seq_kv,dtype,causal,config,time_us
 flash,h100,8,8192,bf16,false,splits=2;tile_kv=64,41.5

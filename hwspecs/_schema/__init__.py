@@ -1,0 +1,1 @@
+"""The frozen models that a chip is made of."""

@@ -1,0 +1,213 @@
+"""What a chip is. One schema serves every vendor: a peculiarity is a value, never a subclass."""
+
+import re
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from hwspecs._schema.noc import Noc
+from hwspecs.support.errors import Refusal, suggestion
+from hwspecs.support.records import Model
+from hwspecs.support.units import (
+    Bytes,
+    BytesPerCycle,
+    BytesPerSecond,
+    Cycles,
+    Droop,
+    Hertz,
+    PerCycle,
+    Seconds,
+    Share,
+    SpareBytes,
+)
+
+MAX_CORES = 16_384
+OPERATIONS = ("matmul", "alu", "exp")
+NUMBER_TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bfp8", "bfp4")
+
+Space = Literal["scratch", "registers"]
+Count = Annotated[int, Field(ge=1, le=MAX_CORES)]
+Shape = tuple[Count, Count, Count]
+
+
+class Memory(Model):
+    """A memory inside each core. Tiles of a space share all the memories that hold that space."""
+
+    holds: Space | None = None
+    capacity: Bytes
+    reserved: SpareBytes = Field(0.0, description="Taken by firmware or the runtime")
+    bandwidth: BytesPerCycle | None = Field(None, description="For reading matmul operands")
+
+    @model_validator(mode="after")
+    def _has_room(self) -> Self:
+        if self.reserved >= self.capacity:
+            raise ValueError("'reserved' takes the whole capacity. Lower it, or raise 'capacity'.")
+        return self
+
+
+class Unit(Model):
+    """A compute unit in each core.
+
+    A key of `rates` is an operation (matmul, alu or exp), then optionally a number format and a mode:
+    "exp", "matmul/bf16", "matmul/hifi4", "matmul/bf16/mma".
+    """
+
+    kind: Literal["matrix", "vector"]
+    rates: dict[str, PerCycle]
+    shape: Shape = Field((1, 1, 1), description="The native M, N and K; a matmul is padded to them")
+    mode_shapes: dict[str, Shape] = Field({}, description="Where a mode has another native shape")
+    instruction: str = Field("matmul", description="The vendor's name for one native product")
+    reaches: tuple[str, ...] = Field((), description="The memories that it can address; empty for all")
+    shared_by: Count = Field(1, description="Cores that share one such unit")
+
+    @model_validator(mode="after")
+    def _known_operations(self) -> Self:
+        for key in self.rates:
+            if (operation := key.split("/")[0]) not in OPERATIONS:
+                raise ValueError(f"unknown operation '{operation}' in rates. {suggestion(operation, OPERATIONS)}")
+            # Modes are free names, so only what is spelt like a number type can be told to be a slip.
+            for part in key.split("/")[1:]:
+                if part not in NUMBER_TYPES and re.fullmatch(r"(b|f|bf|fp|bfp|float|bfloat)\d+", part.lower()):
+                    raise ValueError(f"unknown number type '{part}' in rates. {suggestion(part, NUMBER_TYPES)}")
+        return self
+
+
+class Port(Model):
+    """A core's way to global memory."""
+
+    bandwidth: BytesPerCycle
+    miss_bandwidth: BytesPerCycle | None = Field(None, description="For loads from DRAM, if that is lower")
+    request: Cycles = Field(0.0, description="To ask for one DRAM page")
+    handover: BytesPerCycle | None = Field(None, description="Between units that share no memory")
+
+
+class Cache(Model):
+    """A level of cache. Core i uses copy i mod `domains`; capacity is that of one copy."""
+
+    capacity: Bytes
+    bandwidth: BytesPerSecond = Field(description="Of all copies together")
+    latency: Cycles
+    domains: Count = 1
+    usable: Share = Field(0.75, description="The share of the capacity within which reuse always hits")
+    flushed: bool = Field(False, description="Emptied between launches")
+
+
+class Dram(Model):
+    """Off-chip memory. Reads and writes share its bandwidth."""
+
+    capacity: Bytes
+    bandwidth: BytesPerSecond = Field(description="The data-sheet peak")
+    efficiency: Share = Field(0.9, description="The share of the peak that streaming reaches")
+    latency: Seconds
+    latency_rise: float = Field(0.0, ge=0, le=20, description="Extra latency at full load, in idle latencies")
+    page: tuple[Count, Count] | None = Field(None, description="The tile of elements that banks interleave")
+    lockstep: float = Field(0.0, ge=0, le=64, description="Page columns read before cores drift apart")
+    dirty: Share | None = Field(None, description="The share of the cache that a cold run must write back")
+
+
+class Overheads(Model):
+    """What a call costs beyond the work of its kernels."""
+
+    launch: Seconds = Field(description="The first launch of a call")
+    next_launch: Seconds | None = Field(None, description="Each later one, if that differs")
+    graph: Seconds = Field(0.0, description="Added by replaying a graph")
+    host: Seconds = Field(0.0, description="Added by a call from the host")
+
+
+class Source(Model):
+    """Where figures come from. `figures` are dotted paths; a path covers all that lies under it."""
+
+    basis: Literal["published", "measured", "assumed", "fitted"]
+    cite: str
+    figures: tuple[str, ...]
+
+
+class Rate(NamedTuple):
+    """The unit that does an operation, how much of it a cycle, and its native shape."""
+
+    unit: str
+    per_cycle: float
+    shape: Shape
+
+
+class Chip(Model):
+    """A chip. Quantities are held in bytes, seconds, hertz and cycles."""
+
+    version: Literal[1] = Field(1, alias="schema")
+    name: str = Field(min_length=1, max_length=100)
+    description: str = ""
+    sibling: str | None = Field(None, description="The chip whose fitted constants stand in for its own")
+    cores: Count
+    resident: int = Field(1, ge=1, le=32, description="The most work items on one core at once")
+    dispatch_domains: Count = Field(1, description="Work item i may only run in domain i mod this")
+    clock: Hertz = Field(description="The highest")
+    clock_droop: Droop = Field(0.0, description="How the clock period grows with matrix load")
+    memories: dict[str, Memory]
+    units: dict[str, Unit]
+    port: Port
+    caches: dict[str, Cache] = Field({}, description="Nearest the cores first", max_length=4)
+    dram: Dram
+    noc: Noc | None = None
+    overheads: Overheads
+    sources: tuple[Source, ...] = ()
+    pinned: tuple[str, ...] = Field((), description="Figures that no profile of fitted constants replaces")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not any(memory.holds == "scratch" for memory in self.memories.values()):
+            raise ValueError('no memory holds tiles. Give one of them holds = "scratch".')
+        for operation in OPERATIONS:
+            if not any(operation in unit.rates for unit in self.units.values()):
+                raise ValueError(f"no unit has a general rate for '{operation}'. Add one under units.NAME.rates.")
+        for name, unit in self.units.items():
+            for memory in set(unit.reaches) - set(self.memories):
+                raise ValueError(f"units.{name} reaches '{memory}'. {suggestion(memory, self.memories)}")
+        if reserved := set(self.caches) & {"requested", "dram", "noc"}:
+            raise ValueError(f"a cache may not be called '{reserved.pop()}', a level of traffic. Rename it.")
+        if self.dispatch_domains > self.cores:
+            raise ValueError(f"{self.dispatch_domains} dispatch_domains exceed {self.cores} cores. Lower them.")
+        if self.noc and self.cores > (places := len(self.noc.columns) * len(self.noc.rows)):
+            raise ValueError(f"{self.cores} cores exceed the NoC's {places} places. Add noc.columns or noc.rows.")
+        return self
+
+    def rate(self, operation: str, format: str = "", mode: str = "") -> Rate:
+        """The most specific rate that any unit has for an operation on a number format in a mode."""
+        for key in (
+            f"{operation}/{format}/{mode}",
+            f"{operation}/{mode}",
+            f"{operation}/{format}",
+            operation,
+        ):
+            for name, unit in self.units.items():
+                if key in unit.rates:
+                    return Rate(name, unit.rates[key], unit.mode_shapes.get(mode, unit.shape))
+        raise Refusal(f"{self.name} has no unit for '{operation}'. {suggestion(operation, OPERATIONS)}")
+
+    def peak_flops(self, format: str = "bf16", mode: str = "") -> float:
+        """Matmul FLOP/s of the whole chip at its highest clock."""
+        rate = self.rate("matmul", format, mode)
+        return rate.per_cycle * self.clock * -(-self.cores // self.units[rate.unit].shared_by)
+
+    def home(self, space: Space) -> Space:
+        """Where tiles of a space live: a chip with no register file for tiles keeps them in its scratchpad."""
+        return space if any(memory.holds == space for memory in self.memories.values()) else "scratch"
+
+    def capacity(self, space: Space) -> float:
+        """The bytes of one core that tiles of a space may use."""
+        home = self.home(space)
+        return sum(m.capacity - m.reserved for m in self.memories.values() if m.holds == home)
+
+    def memory_name(self, space: Space) -> str:
+        """The vendor's name for a space, such as "LDS"."""
+        home = self.home(space)
+        return " + ".join(name for name, memory in self.memories.items() if memory.holds == home)
+
+    def source(self, figure: str) -> Source | None:
+        """The source of the figure at a dotted path; the most specific and then the latest entry wins."""
+        covering = [
+            (len(path), order, source)
+            for order, source in enumerate(self.sources)
+            for path in source.figures
+            if figure == path or figure.startswith(path + ".")
+        ]
+        return max(covering, key=lambda entry: entry[:2])[2] if covering else None

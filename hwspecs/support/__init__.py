@@ -1,0 +1,1 @@
+"""Units, errors, records and file handling, which all three packages use."""

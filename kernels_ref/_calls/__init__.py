@@ -1,0 +1,1 @@
+"""From names and arrays to a recorded call, and to its values."""

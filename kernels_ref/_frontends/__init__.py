@@ -1,0 +1,1 @@
+"""The ways to write a kernel. Each turns its own text into the IR."""

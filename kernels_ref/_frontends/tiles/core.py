@@ -1,0 +1,308 @@
+"""The context object: a body's only door to the machine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from hwspecs.interface import Space
+from hwspecs.support.errors import suggestion
+from kernels_ref._frontends.tiles.recorder import Flow, Op, Recorder, Storage
+from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, Unfoldable, View
+from kernels_ref._frontends.tiles.tiles import Tile
+from kernels_ref.ir.errors import caller, slip
+from kernels_ref.ir.formats import FORMATS, Array, Rounding, quantize
+
+_UNITS = {"matmul": "matrix", "alu": "vector", "exp": "vector"}
+
+
+class Values(Protocol):
+    """Where a run with values finds memory and the rest of its team."""
+
+    def load(self, view: View) -> Array: ...
+    def store(self, view: View, value: Array) -> None: ...
+    def send(self, rank: int, values: Sequence[Array]) -> None: ...
+    def receive(self, rank: int) -> Sequence[Array]: ...
+
+
+class Core:
+    """One core, running one work item. Each method computes its result, records itself, or both.
+
+    Arithmetic is in fp32 (fp64 if an operand is), and its results live in registers. An elementwise
+    result takes the place of an operand that is not used again.
+    """
+
+    def __init__(self, recorder: Recorder | None, values: Values | None) -> None:
+        self._recorder, self._values, self._stage = recorder, values, ""
+
+    def loop(self, blocks: Blocks, *, stages: int = 1) -> Iterator[Block]:
+        """Iterate over blocks. Each load in the loop has `stages` buffers, and is issued when one frees."""
+        if not isinstance(blocks, Blocks) or blocks._slot < 0 or stages < 1:
+            raise slip("core.loop takes Blocks that the plan passed to the body, and 1 or more stages.")
+        if self._recorder:
+            return self._recorder.loop(blocks, stages)
+        return (Block(blocks, index) for index in range(blocks._count))
+
+    def load(
+        self,
+        view: View,
+        *,
+        space: Space = "scratch",
+        order: Literal["rows", "columns"] = "rows",
+        max_open: int = 0,
+    ) -> Tile:
+        """Read a tile from global memory. It asks for DRAM pages in `order`, `max_open` at a time."""
+        op = self._access("load", view)._replace(name=order, limit=max_open)
+        value = self._values.load(view) if self._values else None
+        return self._make(op, (), view.shape, view.format, value, space, view.name)
+
+    def store(self, view: View, tile: Tile, *, rounding: Rounding = "rtne") -> None:
+        """Write a tile to global memory, in the tensor's format."""
+        op = self._access("store", view)
+        if tile.shape != view.shape:
+            raise slip(f"cannot store {tile} in a {view.shape[0]} x {view.shape[1]} view of '{view.name}'.")
+        if self._values:
+            self._values.store(view, quantize(tile._value, view.format, rounding))
+        self._record(op, (tile,))
+
+    def send(self, to: Peer | Sequence[Peer], *tiles: Tile) -> None:
+        """Send tiles as one message; to several peers, it is a multicast. It never blocks."""
+        peers = self._peers(to)
+        for peer in peers if self._values else ():
+            self._values.send(peer._rank, [tile._value for tile in tiles])  # type: ignore[union-attr]
+        size = sum(tile._bytes() for tile in tiles)
+        if peers:
+            self._record(Op("send", self._stage, size, slots=tuple(peer._slot for peer in peers)), tiles)
+
+    def receive(self, sender: Peer, *like: Tile | View) -> tuple[Tile, ...]:
+        """Wait for a peer's next message, whose tiles have the shapes and formats of `like`."""
+        (peer,) = self._peers(sender)
+        values: Sequence[Any] = self._values.receive(peer._rank) if self._values else [None] * len(like)
+        if self._values and (sent := [v.shape for v in values]) != (wanted := [part.shape for part in like]):
+            raise slip(f"rank {peer._rank} sent tiles of {sent}, but {wanted} are expected here.")
+        tiles = tuple(
+            self._tile(part.shape, part.format, value, "scratch", getattr(part, "name", "inbox"), "", True)
+            for part, value in zip(like, values, strict=True)
+        )
+        size = sum(tile._bytes() for tile in tiles)
+        self._record(Op("receive", self._stage, size, slots=(peer._slot,)), (), tiles)
+        return tiles
+
+    def like(self, rows: int, width: int, format: str) -> Tile:
+        """A shape and format for `receive`, where no tile or view at hand has them. It holds no values."""
+        return Tile(self, (rows, width), self._known(format), "scratch", -1, "", None)
+
+    def full(self, rows: int, width: int, fill: float = 0.0, *, format: str = "fp32") -> Tile:
+        """A tile of one value."""
+        value = quantize(np.full((rows, width), fill), self._known(format)) if self._values else None
+        return self._make(Op("alu", self._stage, rows * width), (), (rows, width), format, value)
+
+    def matmul(self, a: Tile, b: Tile, *, into: Tile | None = None, mode: str = "", rereads: int = 1) -> Tile:
+        """`a @ b`, added to `into` if given. `rereads` is how often `b` is read from the scratchpad."""
+        shape = (a.shape[0], b.shape[1])
+        if a.shape[1] != b.shape[0] or (into is not None and into.shape != shape):
+            raise slip(f"cannot multiply {a} by {b}" + (f" into {into}." if into is not None else ". Is a .T missing?"))
+        operands = (a, b) if into is None else (a, b, into)
+        value = None
+        if self._values:
+            value = a._value @ b._value
+            value = value if into is None else value + into._value
+        format = max(a.format, b.format, key=lambda name: FORMATS[name].bits)
+        read = (a.space == "scratch") * a._bytes() + (b.space == "scratch") * b._bytes() * rereads
+        # A product stays with the matrix unit only while it is being added to earlier ones.
+        handed = sum(tile._bytes() for tile in (a, b) if tile._maker == "vector")
+        handed += 4 * shape[0] * shape[1] * (into is None or into._maker == "vector")
+        op = Op("matmul", self._stage, read, (*shape, a.shape[1]), format, mode, handed=handed)
+        return self._make(op, operands, shape, _wide(operands), value, in_place=into is not None)
+
+    def apply(self, function: Callable[..., Any], *operands: Tile | float, instructions: float = 1) -> Tile:
+        """Any elementwise NumPy function, at a stated number of instructions an element."""
+        return self._map("alu", function, operands, instructions)
+
+    def maximum(self, a: Tile, b: Tile | float) -> Tile:
+        return self._map("alu", np.maximum, (a, b), 1)
+
+    def exp(self, tile: Tile, *, scale: float = 1.0, minus: Tile | None = None, mode: str = "") -> Tile:
+        """`exp(tile * scale - minus)`. The argument is one fused multiply-add."""
+        if minus is not None or scale != 1:
+            tile = self._map("alu", lambda x, m: x * scale - m, (tile, 0.0 if minus is None else minus), 1)
+        return self._map("exp", np.exp, (tile,), 1, mode)
+
+    def tanh(self, tile: Tile) -> Tile:
+        return self._map("exp", np.tanh, (tile,), 1)
+
+    def log(self, tile: Tile) -> Tile:
+        return self._map("exp", np.log, (tile,), 1)
+
+    def convert(self, tile: Tile, format: str, *, rounding: Rounding = "rtne", instructions: float = 0.5) -> Tile:
+        """Round to another format. The default cost is one instruction for two elements."""
+        if tile.format == self._known(format):
+            return tile
+        value = quantize(tile._value, format, rounding) if self._values else None
+        return self._make(Op("alu", self._stage, tile.size * instructions), (tile,), tile.shape, format, value)
+
+    def move(self, tile: Tile, space: Space, *, instructions: float = 0) -> Tile:
+        """A copy in another memory space."""
+        op = Op("alu", self._stage, tile.size * instructions)
+        return self._make(op, (tile,), tile.shape, tile.format, tile._value, space)
+
+    def row_max(self, tile: Tile) -> Tile:
+        return self._reduce(tile, (tile.rows, 1), lambda x: x.max(axis=1, keepdims=True))
+
+    def row_sum(self, tile: Tile) -> Tile:
+        return self._reduce(tile, (tile.rows, 1), lambda x: x.sum(axis=1, keepdims=True))
+
+    def fold(self, tile: Tile, group: int, how: Literal["sum", "max"] = "sum") -> Tile:
+        """Reduce each run of `group` rows to one."""
+        if tile.rows % group:
+            raise slip(f"the rows of {tile} do not divide into groups of {group}.")
+        shape = (tile.rows // group, tile.width)
+        return self._reduce(tile, shape, lambda x: getattr(x.reshape(-1, group, shape[1]), how)(axis=1))
+
+    def repeat(self, tile: Tile, group: int) -> Tile:
+        """Each row `group` times over: a broadcast, so it costs nothing."""
+        value = np.repeat(tile._value, group, axis=0) if self._values else None
+        return tile._alias((tile.rows * group, tile.width), value)
+
+    def join(self, *tiles: Tile, axis: Literal[0, 1] = 1) -> Tile:
+        """Tiles side by side, or with `axis=0` one below another. It only names their places."""
+        if len({tile.shape[1 - axis] for tile in tiles}) != 1:
+            raise slip(f"cannot join {', '.join(map(repr, tiles))}: their other sides differ.")
+        long, side = sum(tile.shape[axis] for tile in tiles), tiles[0].shape[1 - axis]
+        value = np.concatenate([tile._value for tile in tiles], axis) if self._values else None
+        format = max((tile.format for tile in tiles), key=lambda name: FORMATS[name].bits)
+        shape = (side, long) if axis else (long, side)
+        return self._make(Op("join", self._stage), tiles, shape, format, value, tiles[0].space)
+
+    def mask(self, scores: Tile, mask: Mask, block: Block, *, fill: float = -np.inf) -> Tile:
+        """Put `fill` wherever a row does not see a key of this block, padding included."""
+        if scores.width != block.size:
+            raise slip(f"{scores} does not span this block of {block.size} keys.")
+
+        def masked(values: Array) -> Array:
+            low, high = mask.bounds(scores.rows)
+            keys = block.start + np.arange(block.size)
+            return np.where((keys >= low[:, None]) & (keys < np.minimum(high, block.stop)[:, None]), values, fill)
+
+        return self._map("alu", masked, (scores,), 1)
+
+    def distance(self, scores: Tile, mask: Mask, block: Block) -> Tile:
+        """How far behind its query each key of a score tile lies, for position biases."""
+        value = None
+        if self._values:
+            behind = mask.positions(scores.rows)[:, None] - block.start - np.arange(block.size)
+            value = behind.astype(scores._value.dtype)
+        return self._make(Op("alu", self._stage, scores.size), (), scores.shape, _wide((scores,)), value)
+
+    def mark(self, name: str, elements: float | None = None, *, times: float = 1, reader: bool = False) -> None:
+        """Leave a mark for a profile to price: `times` over, and if `elements` is given, for each 1,024 of them.
+
+        It stalls the work item. A `reader` mark holds up the core's later loads instead.
+        """
+        amount = times if elements is None else times * elements / 1024
+        self._record(Op("mark", self._stage, amount, name=name, reader=reader), ())
+
+    def merged(self, *tiles: Tile) -> None:
+        """Note that these tiles are the outcome of one merge of partial results: one reduction round."""
+        if self._recorder and self._recorder.folding and self._recorder.block:
+            raise Unfoldable("a loop merges partial results")
+        self._record(Op("mark", self._stage, 1, name="merge"), tiles)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Name the operations inside, so that the result shows their time."""
+        outer, self._stage = self._stage, name
+        try:
+            yield
+        finally:
+            self._stage = outer
+
+    def _map(
+        self,
+        kind: str,
+        function: Callable[..., Any],
+        operands: Sequence[Tile | float],
+        cost: float,
+        mode: str = "",
+    ) -> Tile:
+        tiles = [operand for operand in operands if isinstance(operand, Tile)]
+        rows, width = tiles[0].shape
+        for tile in tiles[1:]:
+            r, w = tile.shape
+            if (r != rows and r != 1 and rows != 1) or (w != width and w != 1 and width != 1):
+                raise slip(f"the shapes of {tiles[0]} and {tile} do not match. Only an axis of 1 broadcasts.")
+            rows, width = max(rows, r), max(width, w)
+        format, value = _wide(tiles), None
+        if self._values:
+            value = function(*[x._value if isinstance(x, Tile) else float(x) for x in operands])
+            value = np.asarray(value, np.float64 if format == "fp64" else np.float32)
+            if value.shape != (rows, width):
+                raise slip(f"the function gave a shape of {value.shape}, but must be elementwise: {rows, width}.")
+        return self._make(Op(kind, self._stage, rows * width * cost, name=mode), tiles, (rows, width), format, value)
+
+    def _reduce(self, tile: Tile, shape: tuple[int, int], function: Callable[[Array], Array]) -> Tile:
+        value = function(tile._value) if self._values else None
+        return self._make(Op("alu", self._stage, tile.size), (tile,), shape, _wide((tile,)), value)
+
+    def _access(self, kind: str, view: View) -> Op:
+        if not isinstance(view, View) or view._slot < 0:
+            raise slip(f"core.{kind} takes a view that the plan passed to the body, such as q or k[block].")
+        block = self._recorder.reference(view._block, view._axis) if self._recorder and view._block else None
+        return Op(kind, self._stage, 0, view.shape, slots=(view._slot,), block=block)
+
+    def _peers(self, given: Peer | Sequence[Peer]) -> Sequence[Peer]:
+        peers = given if isinstance(given, tuple | list) else (given,)
+        if not all(isinstance(peer, Peer) and peer._slot >= 0 for peer in peers):
+            raise slip("messages go to and come from a Peer that the plan passed to the body.")
+        return peers
+
+    def _known(self, format: str) -> str:
+        if format not in FORMATS:
+            raise slip(f"unknown number type '{format}'. {suggestion(format, FORMATS)}")
+        return format
+
+    def _make(
+        self,
+        op: Op,
+        operands: Sequence[Tile],
+        shape: tuple[int, int],
+        format: str,
+        value: Any,
+        space: Space = "registers",
+        name: str = "",
+        in_place: bool = True,
+    ) -> Tile:
+        if not self._recorder:
+            return Tile(self, shape, format, space, -1, "", value)
+        unit = _UNITS.get(op.kind, "") if operands else ""
+        tile = self._tile(shape, format, value, space, name, unit, op.kind == "load")
+        self._record(op, operands, (tile,), in_place)
+        return tile
+
+    def _tile(
+        self,
+        shape: tuple[int, int],
+        format: str,
+        value: Any,
+        space: Space,
+        name: str,
+        maker: str,
+        staged: bool,
+    ) -> Tile:
+        tile = Tile(self, shape, format, space, -1, maker, value)
+        if recorder := self._recorder:
+            tile._number = len(recorder.tiles)
+            name = name or f"{shape[0]} x {shape[1]} {format} values"
+            recorder.tiles.append(Storage(name, space, tile._bytes(), recorder.stages if staged else 0))
+        return tile
+
+    def _record(self, op: Op, reads: Sequence[Tile], makes: Sequence[Tile] = (), in_place: bool = True) -> None:
+        if self._recorder:
+            line = caller() if op.slots else ""
+            numbers = tuple([tile._number for tile in reads]), tuple([tile._number for tile in makes])
+            self._recorder.add(Flow(op, *numbers, in_place, line))
+
+
+def _wide(tiles: Sequence[Tile]) -> str:
+    return "fp64" if "fp64" in [tile.format for tile in tiles] else "fp32"

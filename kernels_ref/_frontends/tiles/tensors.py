@@ -1,0 +1,236 @@
+"""Global memory, and the arguments through which a body addresses it.
+
+A plan builds views, blocks, masks and peers. A body may read only their tile shapes, so one recording
+serves every task whose arguments differ just in where they point and how long they run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from kernels_ref.ir.errors import slip
+from kernels_ref.ir.formats import FORMATS, Array
+
+
+class Unfoldable(BaseException):
+    """A loop depends on its index, so it has to be recorded iteration by iteration."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array in global memory, shaped [sequences, heads, rows, width]. An axis of 1 serves all items."""
+
+    name: str
+    shape: tuple[int, int, int, int]
+    format: str
+    role: Literal["input", "output", "temporary"] = "temporary"
+    lengths: tuple[int, ...] | None = None
+    """The rows that each sequence really has. The rest read as zeros."""
+    page_size: int | None = None
+    shared: int = 0
+    """Leading rows that all sequences share."""
+    copied: bool = False
+    """Each sequence reads a copy of the shared rows of its own, so caches cannot share them."""
+    on_chip: bool = False
+    """Sharded over the cores' scratchpads: it takes room there, and causes no traffic."""
+    scaled: bool = False
+    """Each row is stored with one fp32 scale."""
+    label: str = ""
+    """The name that its traffic goes under, if not its own."""
+    constant: Callable[[int, Array, Array], Array] | None = None
+    """For a table that the host prepares: its values, from a sequence and the numbers of rows and columns."""
+
+    def bytes(self, rows: int, width: int) -> int:
+        """The size of a tile of this tensor."""
+        return FORMATS[self.format].bytes(rows, width) + 4 * rows * self.scaled
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that the whole tensor occupies."""
+        sequences, heads, rows, width = self.shape
+        lengths = self.lengths or (rows,) * sequences
+        repeats = 0 if self.copied else max(0, sum(map(bool, lengths)) - 1)
+        return self.bytes(heads * (sum(lengths) - self.shared * repeats), width)
+
+    def at(
+        self,
+        *,
+        pack: int = 1,
+        share: int = 1,
+        stride: int | None = None,
+        offset: int = 0,
+        shift: int = 0,
+        joined: bool = False,
+        whole: bool = False,
+    ) -> "View":
+        """The rows that belong to a work item's sequence and head.
+
+        The item's head h selects head `h // share * stride + offset`, of its sequence plus `shift`.
+        `pack` interleaves that many consecutive heads, so that rows are (token, head) pairs; `stride`
+        defaults to it. `joined` runs the tokens of all sequences together. `whole` moves padding too.
+        """
+        sequences, _, rows, width = self.shape
+        tokens = sum(self.lengths or (rows,) * sequences) if joined else rows
+        place = Place(self, pack, share, pack if stride is None else stride, offset, shift, joined, whole)
+        return View(place, Extent(0, tokens * pack, tokens * pack), Extent(0, width, width))
+
+
+class Place(NamedTuple):
+    """How a work item's sequence and head pick a slab of a tensor. See `Tensor.at`."""
+
+    tensor: Tensor
+    pack: int
+    share: int
+    stride: int
+    offset: int
+    shift: int
+    joined: bool
+    whole: bool
+
+    def slab(self, sequence: int, head: int) -> tuple[int, int]:
+        sequences, heads = self.tensor.shape[:2]
+        return (
+            0 if sequences == 1 or self.joined else sequence + self.shift,
+            0 if heads == 1 else head // self.share * self.stride + self.offset,
+        )
+
+
+class Extent(NamedTuple):
+    """`real` rows or columns from `start`, in a tile padded to `tile`."""
+
+    start: int
+    real: int
+    tile: int
+
+    def part(self, start: int, count: int, tile: int | None, what: str) -> "Extent":
+        if start < 0 or count < 0 or start + count > self.real:
+            raise slip(f"{what} {start} to {start + count} are out of bounds: there are {self.real}. Clip them.")
+        if tile is not None and tile < count:
+            raise slip(f"{count} {what} do not fit a tile of {tile}. Enlarge the tile.")
+        return Extent(self.start + start, count, count if tile is None else tile)
+
+
+class View:
+    """A rectangle of a tensor. In a body, `view[block]` takes a block of rows, `view[:, block]` of columns."""
+
+    __slots__ = ("_across", "_axis", "_block", "_down", "_place", "_slot")
+
+    def __init__(
+        self,
+        place: Place,
+        down: Extent,
+        across: Extent,
+        slot: int = -1,
+        block: "Block | None" = None,
+        axis: int = 0,
+    ) -> None:
+        self._place, self._down, self._across = place, down, across
+        self._slot, self._block, self._axis = slot, block, axis
+
+    def rows(self, start: int, count: int, *, tile: int | None = None) -> "View":
+        """Some rows, in a tile padded with zeros to `tile` rows. For plans."""
+        self._in_plan()
+        return View(self._place, self._down.part(start, count, tile, f"rows of '{self.name}'"), self._across)
+
+    def columns(self, start: int, count: int, *, tile: int | None = None) -> "View":
+        """Some columns, in a tile padded with zeros to `tile` columns. For plans."""
+        self._in_plan()
+        return View(self._place, self._down, self._across.part(start, count, tile, f"columns of '{self.name}'"))
+
+    def __getitem__(self, index: "Block | tuple[slice, Block]") -> "View":
+        axis, block = (1, index[-1]) if isinstance(index, tuple) else (0, index)
+        if not isinstance(block, Block) or self._block is not None:
+            raise slip(f"'{self.name}' takes one block of core.loop as its index, as in k[block] or out[:, block].")
+        return View(self._place, self._down, self._across, self._slot, block, axis)
+
+    @property
+    def name(self) -> str:
+        return self._place.tensor.name
+
+    @property
+    def format(self) -> str:
+        return self._place.tensor.format
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of the tile that it loads as."""
+        if self._block is None:
+            return self._down.tile, self._across.tile
+        return (self._down.tile, self._block.size) if self._axis else (self._block.size, self._across.tile)
+
+    def _in_plan(self) -> None:
+        if self._slot >= 0:
+            raise slip("a body cannot narrow a view. Pass the narrow view from the plan, or slice the loaded tile.")
+
+
+class Blocks:
+    """Positions `start` to `stop` in blocks of `size`, for `core.loop`. The last block is padded."""
+
+    __slots__ = ("_count", "_slot", "_start", "_stop", "size")
+
+    def __init__(self, start: int, stop: int, size: int) -> None:
+        if size < 1 or start < 0:
+            raise slip(f"blocks of {size} from {start} make no sense. The size must be 1 or more, the start 0 or more.")
+        self._start, self._stop, self.size = start, max(start, stop), size
+        self._count = -(-(self._stop - start) // size)
+        self._slot = -1
+
+    def __bool__(self) -> bool:
+        return self._count > 0
+
+
+class Block:
+    """One iteration of a loop. Reading its position works, but stops the loop from being folded."""
+
+    __slots__ = ("_blocks", "_index", "size")
+
+    def __init__(self, blocks: Blocks, index: int | None) -> None:
+        self._blocks, self._index, self.size = blocks, index, blocks.size
+
+    @property
+    def index(self) -> int:
+        if self._index is None:
+            raise Unfoldable("the body reads a block's position")
+        return self._index
+
+    @property
+    def start(self) -> int:
+        return self._blocks._start + self.index * self.size
+
+    @property
+    def stop(self) -> int:
+        return min(self.start + self.size, self._blocks._stop)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which keys each row of a tile sees. Row r holds token `(first + r) // pack`."""
+
+    keys: int
+    first: int = 0
+    pack: int = 1
+    past: int = 0
+    """Keys that come before token 0."""
+    causal: bool = False
+    window: int | None = None
+
+    def positions(self, rows: int) -> Array:
+        """Each row's own position among the keys."""
+        return (self.first + np.arange(rows)) // self.pack + self.past
+
+    def bounds(self, rows: int) -> tuple[Array, Array]:
+        """For each row, the first key that it sees and one past the last."""
+        high = np.minimum(self.positions(rows) + 1, self.keys) if self.causal else np.full(rows, self.keys)
+        return high - (self.window or self.keys), high
+
+
+class Peer:
+    """Another work item of the same team, by its rank."""
+
+    __slots__ = ("_rank", "_slot")
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._slot = rank, -1

@@ -1,0 +1,152 @@
+"""What a plan returns: launches of work items, and how they are dealt to cores."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hwspecs.support.errors import Refusal
+from kernels_ref.ir.errors import slip
+from kernels_ref.ir.formats import Array
+
+MAX_ITEMS = 2**23
+
+Body = Callable[..., None]
+
+
+class Task:
+    """A body with its arguments. It becomes a work item for each sequence and head that it is given to.
+
+    Items with the same sequence, head and `team` may send to each other, and are told apart by `rank`.
+    """
+
+    __slots__ = ("arguments", "body", "rank", "team")
+
+    def __init__(self, body: Body, /, *, rank: int = 0, team: int = 0, **arguments: Any) -> None:
+        self.body, self.rank, self.team, self.arguments = body, rank, team, arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """Work items in dispatch order. They queue for free cores, unless `on` gives each its core."""
+
+    tasks: tuple[Task, ...]
+    task: Array
+    sequence: Array
+    head: Array
+    core: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.task)
+
+    @staticmethod
+    def grid(tasks: Sequence[Task], sequences: int | ArrayLike, heads: int | ArrayLike, order: str = "sht") -> "Items":
+        """Every task on every sequence and head. `order` names those three axes, slowest first."""
+        axes = {"t": np.arange(len(tasks)), "s": _indices(sequences), "h": _indices(heads)}
+        if sorted(order) != sorted(axes):
+            raise slip(f"order is '{order}', but should arrange the letters s, h and t.")
+        shape = [len(axes[letter]) for letter in order]
+        check_item_count(shape[0] * shape[1] * shape[2])
+        picks = np.indices(shape, np.int32).reshape(3, -1)
+        task, sequence, head = (axes[letter][picks[order.index(letter)]] for letter in "tsh")
+        return Items(tuple(tasks), task, sequence, head)
+
+    @staticmethod
+    def of(items: Iterable[tuple[Task, int, int]]) -> "Items":
+        """Items from a list of (task, sequence, head)."""
+        tasks: dict[Task, int] = {}
+        rows = [(tasks.setdefault(task, len(tasks)), sequence, head) for task, sequence, head in items]
+        return Items(tuple(tasks), *np.array(rows, np.int64).reshape(-1, 3).T)
+
+    @staticmethod
+    def join(parts: Iterable["Items"]) -> "Items":
+        """One list after another."""
+        filled = [part for part in parts if len(part)]
+        if len(filled) < 2:
+            return filled[0] if filled else Items.of([])
+        check_item_count(sum(map(len, filled)))
+        tasks: dict[Task, int] = {}
+        renumbered = [np.array([tasks.setdefault(t, len(tasks)) for t in p.tasks])[p.task] for p in filled]
+        cores = [part.core for part in filled if part.core is not None]
+        if cores and len(cores) < len(filled):
+            raise slip("some of these items have cores and others queue. Give cores to all or to none.")
+        return Items(
+            tuple(tasks),
+            np.concatenate(renumbered),
+            np.concatenate([part.sequence for part in filled]),
+            np.concatenate([part.head for part in filled]),
+            np.concatenate(cores) if cores else None,
+        )
+
+    def take(self, indices: ArrayLike) -> "Items":
+        """Some of the items, or all in another order."""
+        at = np.asarray(indices)
+        at = at if at.size else at.astype(int)
+        core = None if self.core is None else self.core[at]
+        return Items(self.tasks, self.task[at], self.sequence[at], self.head[at], core)
+
+    def on(self, cores: ArrayLike) -> "Items":
+        """The same items, each fixed to a core. A core runs its own one at a time, in order."""
+        core = np.asarray(cores, np.int64)
+        if core.shape != self.task.shape:
+            raise slip(f"{core.size} cores are given for {len(self)} items. Give one for each.")
+        return replace(self, core=core)
+
+
+class Buffer(NamedTuple):
+    """`copies` tiles of one shape, set aside in the scratchpad before a launch."""
+
+    rows: int
+    width: int
+    format: str
+    copies: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """Work items that run together. A launch starts when the one before it has ended."""
+
+    name: str
+    items: Items
+    overlap: bool = False
+    """Matrix and vector work overlap: a step costs the larger, plus a share of the rest."""
+    cores: int | None = None
+    """The cores that queued items may use; by default, all."""
+    resident: int | None = None
+    """The most items on a core at once; by default, as many as fit."""
+    columns: int | None = None
+    """The width of the grid that cores fill, row by row, on a chip with a NoC."""
+    buffers: Mapping[str, Buffer] | None = None
+    """Buffers fixed ahead. Without them, scratchpad use follows from the tiles' lifetimes."""
+    chained: bool = False
+    """It starts straight after the launch before, at no cost of its own."""
+    generation: str = ""
+    """Where this launch is another kernel's code: the name of that one's fitted constants."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A kernel's answer to one workload on one chip."""
+
+    launches: Sequence[Launch]
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """What the plan chose for the config keys that were left to it."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Other decisions worth showing in the result."""
+    generation: str = ""
+    """The name under which a profile keeps this kernel's fitted constants; by default, the kernel's."""
+
+
+def check_item_count(count: int, limit: int = MAX_ITEMS, what: str = "work items") -> None:
+    """Refuse a plan before it fills memory."""
+    if count > limit:
+        raise Refusal(
+            f"This plan has {count:,} {what}; the limit is {limit:,}. Use larger tiles or fewer splits, or "
+            "simulate part of the batch and scale the result."
+        )
+
+
+def _indices(given: int | ArrayLike) -> Array:
+    return np.arange(given) if isinstance(given, int) else np.asarray(given, np.int64).reshape(-1)

@@ -1,0 +1,1 @@
+"""AITER's and MoonMath's attention for CDNA3."""

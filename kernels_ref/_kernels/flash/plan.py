@@ -1,0 +1,139 @@
+"""Portable FlashAttention for decode and prefill. It picks tiles that fit the chip, and splits keys to fill it."""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from hwspecs.interface import Chip
+from kernels_ref._frontends.tiles.skeleton import occupancy
+from kernels_ref._frontends.tiles.work import Launch, Plan, Task
+from kernels_ref._kernel import Choices, Config, Count, Kernel, Reduce, Stages, Switch, TileSize
+from kernels_ref._library.copy import append_launches
+from kernels_ref._library.tiling import Tiling, cdiv, cut, round_up, style_for
+from kernels_ref.ir.formats import FORMATS, Rounding
+from kernels_ref.problems.attention import Attention, Lengths
+
+_TILE = 128
+_CPU_TILE = 512
+_LEAST_KEYS_A_SPLIT = 256
+_MOST_SPLITS = 128
+
+
+class FlashConfig(Config):
+    tile_q: TileSize | None = Field(None, description="Query rows a tile; by default up to 128, as fits")
+    tile_kv: TileSize | None = Field(None, description="Keys a block; by default up to 128, as fits")
+    stages: Stages = Field(2, description="Buffers for each of K and V")
+    cores: Count | None = Field(None, description="Cores to use; by default all")
+    splits: Count | None = Field(
+        None, description="Parts that a tile's keys are cut into; by default, to fill the chip"
+    )
+    reduce: Reduce | None = Field(None, description="How parts merge; by default tree with a NoC, else flat")
+    pack_gqa: Switch = Field(True, description="A group's query heads share a tile, so K and V are read once")
+    rounding: Rounding = Field("rtne", description="How weights and outputs are rounded to bf16")
+
+
+def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
+    tiling = _fitting_tiles(problem, config, chip)
+    cores = config.cores or chip.cores
+    reduce = config.reduce or ("tree" if chip.noc else "flat")
+    splits = config.splits or _splits(tiling, cores)
+    longest = cdiv(problem.k.shape[2], tiling.tile_kv)
+    tiling = tiling.with_parts(min(splits, max(1, longest)))
+
+    def runs(lengths: Lengths, tile: int) -> list[range]:
+        blocks = tiling.blocks(lengths, tile)
+        # Left to itself, it gives a short sequence fewer parts, so that all parts are about as long.
+        return cut(blocks, config.splits or cdiv(splits * cdiv(lengths.keys, tiling.tile_kv), longest))
+
+    def tasks(lengths: Lengths) -> list[Task]:
+        tiles = reversed(range(tiling.tiles(lengths)))
+        return [task for tile in tiles for task in tiling.split(lengths, tile, runs(lengths, tile), reduce)]
+
+    launches = [
+        *append_launches(problem, chip),
+        Launch("attention", tiling.items(tasks), overlap=True, cores=cores),
+    ]
+    if reduce == "flat" and splits > 1:
+        launches.append(tiling.merge(lambda lengths, tile: len(runs(lengths, tile)), chip))
+    chosen = {
+        "tile_q": tiling.tile_q,
+        "tile_kv": tiling.tile_kv,
+        "cores": cores,
+        "splits": splits,
+        "reduce": reduce,
+    }
+    decode = problem.q.shape[2] == 1
+    return Plan(launches, chosen, generation="flash-decode" if decode else "flash")
+
+
+def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tiling:
+    """The largest tiles that fit; or else the smallest, for the refusal to explain."""
+    w = problem.workload
+    pack = w.group if config.pack_gqa else 1
+    native_rows = chip.rate("matmul", w.dtype).shape[0]
+    rows = min(_TILE, round_up(max(1, problem.q.shape[2]) * pack, min(16, native_rows)))
+    for tile_q, tile_kv in _candidates(config, rows, problem, chip):
+        # Q goes to registers only where the scratchpad is the smaller, as on AMD.
+        space = "registers" if chip.capacity("registers") > 2 * chip.capacity("scratch") else "scratch"
+        style = style_for(problem, stages=config.stages, rounding=config.rounding, q_space=space)
+        tiling = Tiling(problem, tile_q, tile_kv, pack, style)
+        if not problem.sequences:
+            break
+        lengths = max(problem.sequences, key=lambda lengths: lengths.keys)
+        last = tiling.tiles(lengths) - 1
+        sample = tiling.split(lengths, last, [tiling.blocks(lengths, last)[-1:]] * 2, "tree")[-1]
+        if occupancy(sample if chip.noc or config.reduce in ("tree", "serial") else tiling.task(lengths, last), chip):
+            break
+    return tiling
+
+
+def _candidates(config: FlashConfig, rows: int, problem: Attention, chip: Chip) -> Iterator[tuple[int, int]]:
+    heights = [config.tile_q] if config.tile_q else sorted({min(rows, 1 << n) for n in range(8)}, reverse=True)
+    widths = [config.tile_kv] if config.tile_kv else [_TILE >> n for n in range(8)]
+    key = sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
+    widths = [n for n in widths if n * key * config.stages <= chip.capacity("scratch")] or widths[-1:]
+    pairs = [(height, width) for height in heights for width in widths]
+    yield from sorted(pairs, key=lambda pair: (-min(pair), -pair[0] * pair[1], -pair[0]))
+
+
+def _splits(tiling: Tiling, cores: int) -> int:
+    """The parts of the longest tile, such that there is about one for each core."""
+    sequences = tiling.problem.sequences
+    spans = {n: len(tiling.blocks(n, tiling.tiles(n) - 1)) for n in sequences}
+    total = sum(spans[n] * tiling.tiles(n) * len(group) for n, group in sequences.items()) * tiling.heads
+    longest = max(spans.values(), default=0)
+    useful = longest * tiling.tile_kv // _LEAST_KEYS_A_SPLIT
+    return max(1, min(cores * longest // max(1, total), useful, _MOST_SPLITS))
+
+
+def space(problem: Attention, chip: Chip) -> Choices:
+    w = problem.workload
+    rows, waves = problem.q.shape[2] * w.group, problem.tokens * w.heads_q / (_TILE * chip.cores)
+    # With many rows, a low tile only reads K and V more often.
+    heights = (64, 128, 256, 512) if waves > 2 and rows > _TILE else (16, 32, 64, 128, 256, 512)
+    key = sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
+    return {
+        "tile_q": [n for n in heights if n < rows] + [None] * (rows <= 512),
+        "tile_kv": [n for n in (16, 32, 64, 128, 256, 512, 1024) if n == 16 or n * key <= chip.capacity("scratch")],
+        "stages": [1, 2, 3],
+        "splits": [None, 1, 2, 4, 8, 16, 32, 64] if waves < 4 else [1],
+        "reduce": ["tree", "flat"] if chip.noc and waves < 4 else ["tree" if chip.noc else "flat"],
+        "pack_gqa": [True, False],
+    }
+
+
+def cpu_config(problem: Attention) -> dict[str, int]:
+    """NumPy's cost for each call swamps a chip's small tiles, so long prefill takes large ones."""
+    return {"tile_q": _CPU_TILE, "tile_kv": _CPU_TILE, "splits": 1} if problem.q.shape[2] >= 2 * _CPU_TILE else {}
+
+
+KERNEL = Kernel(
+    "flash",
+    plan,
+    FlashConfig,
+    home="h100",
+    summary="Portable online-softmax attention; picks tiles that fit any chip",
+    space=space,
+    cpu_config=cpu_config,
+    optional_space={"rounding": ["rtne", "rtna", "rtz"]},
+)

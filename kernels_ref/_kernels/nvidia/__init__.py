@@ -1,0 +1,1 @@
+"""FlashAttention-2 and -3, FlashInfer and FlashMLA."""

@@ -1,0 +1,158 @@
+"""FlashAttention-2: a grid with one thread block for each query tile, head and split, dealt out by the hardware."""
+
+from pydantic import Field
+
+from hwspecs.interface import Chip
+from hwspecs.support.errors import Refusal
+from kernels_ref._frontends.tiles.tensors import Blocks
+from kernels_ref._frontends.tiles.work import Launch, Plan, Task
+from kernels_ref._kernel import Choices, Count, Kernel
+from kernels_ref._kernels.nvidia.bodies import append_and_attend
+from kernels_ref._kernels.nvidia.common import (
+    HALVES,
+    WARP_ROWS,
+    GpuTiling,
+    check_types,
+    fit,
+    gpu_style,
+    in_order,
+    merge_launch,
+    resolved,
+    tile_choices,
+)
+from kernels_ref._kernels.nvidia.splits import overlap, wave_splits
+from kernels_ref._library.tiling import Tiling, cdiv
+from kernels_ref._stacks.serving import StackConfig, regrouped, stack_appends, variable_length
+from kernels_ref.problems.attention import Attention, Lengths
+
+_WIDTHS = (32, 64, 96, 128, 192, 256)
+_PAGE_MULTIPLE = 16
+# Threads take all the registers that they may have, which leaves room for this many warps on an SM.
+_WARPS_AN_SM = 8
+_KIB = 1024
+
+
+class Fa2Config(StackConfig):
+    split_slots: Count = Field(default=2, description="Thread blocks an SM that the split rule assumes")
+
+
+def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
+    _check(problem)
+    w = problem.workload
+    width = next(width for width in _WIDTHS if width >= w.head_dim)
+    varlen = variable_length("fa2", config, seq_q=w.queries)
+    tokens, keys = max(w.queries), max(w.keys_each)
+    # With one token a sequence, the host passes a group's heads off as tokens. A window would mask them wrongly.
+    swapped = tokens == 1 and w.group > 1 and (w.window or keys) >= keys
+    pack_gqa = swapped if config.pack_gqa is None else config.pack_gqa
+    pack = w.group if pack_gqa else 1
+
+    split_tiles = 64, (256 if width <= 64 else 128 if width <= 128 else 64)
+    rows, block = config.tile_q or split_tiles[0], config.tile_kv or split_tiles[1]
+    tiles = w.batch * (w.heads_q // pack) * cdiv(tokens * pack, rows)
+    slots = config.split_slots * chip.cores
+    splits = config.splits or (
+        1 if varlen and not swapped else wave_splits(tiles, slots, cdiv(keys, block), distinct=True)
+    )
+    splits = max(1, min(splits, cdiv(keys, block)))
+    appends = w.kv_append and not varlen
+    split_kernel = splits > 1 or appends or w.page_size is not None
+
+    def build(tile_q: int, tile_kv: int) -> GpuTiling:
+        style = gpu_style(
+            problem,
+            chip,
+            width_v=width,
+            stages=config.stages or 1,
+            mode="mma",
+            rereads=min(_warps(tile_q, width), cdiv(tile_q, WARP_ROWS)),
+            gather=w.page_size is not None and w.page_size % tile_kv != 0,
+        )
+        return GpuTiling(problem, tile_q, tile_kv, pack, style, max_parts=splits, width=width)
+
+    tiling = fit(build, split_tiles if split_kernel else _tiles(problem, width, chip), config, chip)
+    before, after = [] if appends else stack_appends(problem, config.stack, chip), list[Launch]()
+    if config.stack == "vllm" and swapped and pack_gqa:
+        copies, tiling, after = regrouped(tiling, chip)
+        before += copies
+
+    def tasks(lengths: Lengths) -> list[Task]:
+        every = range(tiling.tiles(lengths))
+        return [_task(tiling, lengths, tile, split, appends) for split in range(splits) for tile in every]
+
+    # The grid is (tiles, sequences, heads), or with splits (tiles, splits, sequences x heads); first axis fastest.
+    items = tiling.items(tasks, "sht" if splits > 1 else "hst")
+    resident = _WARPS_AN_SM // _warps(tiling.tile_q, width)
+    launches = [*before, Launch("attention", items, overlap=True, resident=resident)]
+    if splits > 1:
+        parts = {(sequence, tile): splits for sequence, n in in_order(problem) for tile in range(tiling.tiles(n))}
+        launches.append(merge_launch(tiling, parts, chip))
+    facts = {"split_kernel": split_kernel, "padded_head_dim": width, "append_in_kernel": appends}
+    return Plan([*launches, *after], resolved(tiling, splits, pack_gqa) | {"varlen": varlen}, facts)
+
+
+def _tiles(problem: Attention, width: int, chip: Chip) -> tuple[int, int]:
+    """The tiles of the kernel for unpaged, unsplit calls. Most are the largest of which two share an SM."""
+    scratch = chip.capacity("scratch")
+    causal = problem.workload.causal and max(problem.workload.queries) > 1
+    if width <= 64:
+        return 128, 128
+    if width <= 128 and scratch < 128 * _KIB:
+        return (64, 64) if causal else (128, 32 if width == 128 else 64)
+    if width == 256 and not 128 * _KIB <= scratch < 192 * _KIB:
+        return 64, 64
+    return 128, 64
+
+
+def _warps(tile_q: int, width: int) -> int:
+    return 8 if tile_q >= 128 and width > 128 else 4
+
+
+def _task(tiling: Tiling, lengths: Lengths, tile: int, split: int, appends: bool) -> Task:
+    """Splits lie where the longest sequence has them, so some of a shorter one's are empty."""
+    problem, splits = tiling.problem, tiling.max_parts
+    share = cdiv(cdiv(problem.k.shape[2], tiling.tile_kv), splits)
+    blocks = overlap(tiling.blocks(lengths, tile), range(split * share, (split + 1) * share))
+    task = tiling.task(lengths, tile, blocks, part=split if splits > 1 else None)
+    past = lengths.keys - lengths.queries
+    fresh = overlap(range(blocks.start * tiling.tile_kv, blocks.stop * tiling.tile_kv), range(past, lengths.keys))
+    if not (appends and fresh):
+        return task
+    heads = problem.workload.group // tiling.pack
+    new = tuple(
+        (source.at(share=heads), cache.at(share=heads).rows(past, lengths.queries))
+        for source, cache in zip(problem.new, problem.cache, strict=True)
+    )
+    copied = Blocks(fresh.start - past, fresh.stop - past, min(tiling.tile_kv, problem.q.shape[2]))
+    return Task(append_and_attend, new=new, fresh=copied, **task.arguments)
+
+
+def _check(problem: Attention) -> None:
+    w = problem.workload
+    if w.latent:
+        raise Refusal("latent is true, but fa2 needs separate K and V. Use flashmla, fa3 or flashinfer.")
+    if w.head_dim > _WIDTHS[-1]:
+        raise Refusal(f"head_dim is {w.head_dim}, but fa2 takes at most {_WIDTHS[-1]}. Lower it, or use flash.")
+    if w.head_dim_v != w.head_dim:
+        raise Refusal(f"head_dim_v is {w.head_dim_v}, but fa2 needs it to equal head_dim, {w.head_dim}. Use fa3.")
+    check_types("fa2", problem, HALVES)
+    if w.page_size and w.page_size % _PAGE_MULTIPLE:
+        raise Refusal(
+            f"page_size is {w.page_size}, but fa2 takes multiples of {_PAGE_MULTIPLE}. Use one, or fa3 or flashinfer."
+        )
+
+
+def space(problem: Attention, chip: Chip) -> Choices:
+    return tile_choices(problem, chip, (16, 32, 64, 128), (32, 64, 128, 256))
+
+
+KERNEL = Kernel(
+    "fa2",
+    plan,
+    Fa2Config,
+    home="a100",
+    summary="FlashAttention-2, with its split-KV kernel for decode and paged caches",
+    space=space,
+    optional_space={"stages": [1, 2], "pack_gqa": [True, False]},
+    vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "splits": "num_splits"},
+)

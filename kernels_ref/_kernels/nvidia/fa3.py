@@ -1,0 +1,249 @@
+"""FlashAttention-3: one persistent thread block an SM, whose warpgroups take turns on the tensor cores."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from hwspecs.interface import Chip
+from hwspecs.support.errors import Refusal
+from kernels_ref._frontends.tiles.tensors import Tensor
+from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
+from kernels_ref._kernel import Choices, Kernel
+from kernels_ref._kernels.nvidia.bodies import leave, reset_counter, walk_and_attend
+from kernels_ref._kernels.nvidia.common import (
+    HALVES,
+    WARPGROUP_ROWS,
+    GpuTiling,
+    check_mla,
+    check_types,
+    fit,
+    gpu_style,
+    in_order,
+    merge_launch,
+    resolved,
+    tile_choices,
+)
+from kernels_ref._kernels.nvidia.splits import wave_splits
+from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv
+from kernels_ref._stacks.serving import StackConfig, stack_appends, variable_length
+from kernels_ref.problems.attention import Attention, Lengths
+
+_WIDTHS = (64, 96, 128, 192, 256)
+_MOST_BLOCKS_UNSPLIT = 4
+# The scheduler looks at this many sequences at once, one to each thread of a warp but the last.
+_SEQUENCES_A_PASS = 31
+# The K and V that the heads of one section may have together, with fixed and with variable lengths.
+_SECTION_BYTES = {False: 32 * 2**20, True: 8 * 2**20}
+_MOST_HEADS_A_SECTION = 16
+_OUTPUTS_A_MERGING_BLOCK = 1024
+_COUNTER = Tensor("counter", (1, 1, 1, 1), "fp32")
+
+
+def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
+    w = problem.workload
+    widths = _widths(problem)
+    varlen = variable_length("fa3", config, seq_q=w.queries, seq_kv=w.keys_each)
+    varlen = varlen or (config.varlen is None and w.page_size is not None)
+    rows = max(w.queries) * w.group
+    tiles = _tiles(problem, widths, gather=False)
+    gather = w.page_size is not None and (w.page_size % tiles[1] != 0 or rows <= tiles[0])
+    tiles = _tiles(problem, widths, gather=gather)
+    if config.stack != "none" and widths[0] <= 128 and rows <= WARPGROUP_ROWS:
+        tiles = WARPGROUP_ROWS, tiles[1]
+
+    def build(tile_q: int, tile_kv: int) -> GpuTiling:
+        style = gpu_style(
+            problem,
+            chip,
+            width_v=widths[1],
+            stages=config.stages or 2,
+            rereads=cdiv(tile_q, WARPGROUP_ROWS),
+            gather=gather or (w.page_size or tile_kv) % tile_kv != 0,
+        )
+        return GpuTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0])
+
+    tiling = fit(build, tiles, config, chip)
+    ceiling = _split_ceiling(tiling, varlen, chip)
+    pack_gqa = config.pack_gqa
+    if pack_gqa is None:
+        pack_gqa = w.group > 1 and (varlen or gather or (config.splits or ceiling) > 1 or _packing_pays(tiling))
+    tiling = replace(tiling, pack=w.group if pack_gqa else 1)
+    splits = _quota_splits(tiling, ceiling, chip) if varlen else dict.fromkeys(problem.sequences, ceiling)
+    if config.splits:
+        asked = {n: min(config.splits, cdiv(n.keys, tiling.tile_kv)) for n in problem.sequences}
+        if (most := max(asked.values(), default=1)) != max(splits.values(), default=1):
+            splits, ceiling = asked, most
+    tiling = replace(tiling, max_parts=max(splits.values(), default=1))
+
+    longest_first = _masked(problem) and (varlen or ceiling == 1)
+    passes = _extra_passes(tiling, splits, chip) if varlen else 0
+    launches = stack_appends(problem, config.stack, chip)
+    if problem.sequences and (varlen or longest_first):
+        launches.append(Launch("prepare", Items.of([(Task(reset_counter, counter=_COUNTER.at()), 0, 0)])))
+    items = _items(tiling, splits, passes, varlen, longest_first)
+    # MLA's softmax waits for its matmuls, but operand reads still run under them: its generation has its own share.
+    launches.append(Launch("attention", items, overlap=True, resident=1))
+    if ceiling > 1:
+        launches.append(_merge(tiling, splits, chip))
+    facts = {
+        "padded_head_dim": widths[0],
+        "split_ceiling": ceiling,
+        "tma": not tiling.style.gather,
+        "scheduler_passes": 1 + passes if varlen else 0,
+    }
+    chosen = resolved(tiling, tiling.max_parts, pack_gqa) | {"varlen": varlen}
+    return Plan(launches, chosen, facts, "fa3-mla" if w.latent else "fa3")
+
+
+def _widths(problem: Attention) -> tuple[int, int]:
+    """The widths of K and V that the call is padded to. It refuses what no kernel is compiled for."""
+    w = problem.workload
+    if w.latent:
+        check_mla("fa3", problem)
+        check_types("fa3", problem, HALVES, fp8_cache=True)
+        return w.head_dim, w.head_dim_v
+    check_types("fa3", problem, (*HALVES, "fp8"), fp8_cache=True)
+    multiple = 16 if w.kv_dtype == "fp8" else 8
+    for name, size in (("head_dim", w.head_dim), ("head_dim_v", w.head_dim_v)):
+        if size > _WIDTHS[-1] or size % multiple:
+            raise Refusal(
+                f"{name} is {size}, but with {w.kv_dtype} fa3 takes multiples of {multiple} up to {_WIDTHS[-1]}. "
+                "Use one, or flash."
+            )
+    keys, values = (next(width for width in _WIDTHS if width >= size) for size in (w.head_dim, w.head_dim_v))
+    if w.head_dim != w.head_dim_v and (keys, values) != (192, 128):
+        raise Refusal(
+            f"head_dim_v is {w.head_dim_v} and head_dim {w.head_dim}, but fa3 needs them equal, or up to 128 and "
+            "192. Change one, or use flash."
+        )
+    return keys, values
+
+
+def _windowed(problem: Attention) -> bool:
+    return problem.workload.window is not None and problem.workload.window < problem.k.shape[2]
+
+
+def _masked(problem: Attention) -> bool:
+    """Whether tiles differ in the keys that they see. A single token's causal mask hides nothing."""
+    return _windowed(problem) or (problem.workload.causal and problem.q.shape[2] > 1)
+
+
+def _tiles(problem: Attention, widths: tuple[int, int], *, gather: bool) -> tuple[int, int]:
+    """Query rows and keys. Masks and gathers need registers, and so leave room for fewer keys."""
+    w, windowed = problem.workload, _windowed(problem)
+    if w.latent:
+        return 64, 64
+    if w.dtype == "fp8":
+        keys = {64: 160, 96: 128, 128: 160 if gather else 224, 192: 160, 256: 64 if windowed else 128}
+    else:
+        narrow = gather or windowed
+        keys = {
+            64: 128 if gather or _masked(problem) else 192,
+            96: 128 if narrow else 144,
+            128: 128 if gather or _masked(problem) else 176,
+            192: 96 if narrow else 128 if widths[1] == 128 else 112,
+            256: 64 if windowed else 80,
+        }
+    return 192 if widths[0] <= 96 else 128, keys[widths[0]]
+
+
+def _packing_pays(packed: Tiling) -> bool:
+    """Whether unpacked tiles would be less than 90% as full as packed ones."""
+    tokens = packed.problem.q.shape[2]
+    return 10 * cdiv(tokens * packed.pack, packed.tile_q) < 9 * packed.pack * cdiv(tokens, packed.tile_q)
+
+
+def _split_ceiling(packed: Tiling, varlen: bool, chip: Chip) -> int:
+    """The host's split count. It cannot see variable lengths, so it allows for one long sequence among empty ones."""
+    problem = packed.problem
+    w, keys = problem.workload, problem.k.shape[2]
+    blocks = cdiv(min(keys, w.window + packed.tile_q) if w.window else keys, packed.tile_kv)
+    tiles = (1 if varlen else w.batch) * w.heads_kv * cdiv(problem.q.shape[2] * w.group, packed.tile_q)
+    return wave_splits(tiles, chip.cores, blocks) if blocks > _MOST_BLOCKS_UNSPLIT else 1
+
+
+def _quota_splits(tiling: Tiling, ceiling: int, chip: Chip) -> dict[Lengths, int]:
+    """The pre-kernel's counts: no split should be longer than an SM's share of all blocks, plus 10%."""
+    sequences = tiling.problem.sequences
+    blocks = {n: cdiv(n.keys, tiling.tile_kv) for n in sequences}
+    total = tiling.heads * sum(blocks[n] * tiling.tiles(n) * len(group) for n, group in sequences.items())
+    quota = cdiv(11 * total, 10 * chip.cores)
+    return {n: min(cdiv(blocks[n], quota), ceiling) for n in sequences}
+
+
+def _extra_passes(tiling: Tiling, splits: Mapping[Lengths, int], chip: Chip) -> int:
+    """A thread block's next tile lies about a wave further on, and it has to scan the sequences between."""
+    problem = tiling.problem
+    items = tiling.heads * sum(splits[n] * tiling.tiles(n) * len(group) for n, group in problem.sequences.items())
+    return min(chip.cores, items - 1) * problem.workload.batch // items // _SEQUENCES_A_PASS if items else 0
+
+
+def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: bool, longest_first: bool) -> Items:
+    """Tiles run fastest, then splits, heads and sequences; or longest first within each section of heads."""
+
+    def task(lengths: Lengths, tile: int, split: int) -> Task:
+        blocks = tiling.blocks(lengths, tile)
+        share = cdiv(len(blocks), splits[lengths])
+        part = split if splits[lengths] > 1 else None
+        plain = tiling.task(lengths, tile, blocks[split * share : (split + 1) * share], part=part)
+        return Task(walk_and_attend, passes=passes, **plain.arguments) if passes else plain
+
+    groups, total = [], 0
+    for lengths, sequences in tiling.problem.sequences.items():
+        tiles, count = tiling.tiles(lengths), splits[lengths]
+        check_item_count(tiles, MAX_TASKS, "query tiles in a sequence")
+        tasks = [task(lengths, tile, split) for split in range(count) for tile in range(tiles)]
+        items = Items.grid(tasks, sequences, tiling.heads)
+        check_item_count(total := total + len(items))
+        if longest_first and tiles > 1:
+            split, tile = np.divmod(items.task, tiles)
+            section = _section(tiling, lengths, varlen)
+            if varlen:
+                order = np.lexsort((-tile, (items.head * count + split) // section, items.sequence))
+            else:
+                order = np.lexsort((-tile, (items.sequence * tiling.heads + items.head) // section))
+            items = items.take(order)
+        groups.append(items)
+    items = Items.join(groups)
+    return items.take(np.argsort(items.sequence, kind="stable")) if len(groups) > 1 else items
+
+
+def _section(tiling: Tiling, lengths: Lengths, varlen: bool) -> int:
+    """The heads that run together: as many, in a power of two, as keep their K and V in the L2."""
+    problem = tiling.problem
+    size = sum(tensor.bytes(lengths.keys, tensor.shape[3]) for tensor in problem.cache)
+    heads = 1 << (max(1, _SECTION_BYTES[varlen] // size).bit_length() - 1)
+    return (min(heads, _MOST_HEADS_A_SECTION) if varlen else heads) * (problem.workload.group // tiling.pack)
+
+
+def _merge(tiling: Tiling, splits: Mapping[Lengths, int], chip: Chip) -> Launch:
+    """Its grid covers every sequence, as the host does not know which ones the pre-kernel will split."""
+    problem, cut = tiling.problem, [(s, n) for s, n in in_order(tiling.problem) if splits[n] > 1]
+    launch = merge_launch(tiling, {(s, tile): splits[n] for s, n in cut for tile in range(tiling.tiles(n))}, chip)
+    batch, heads, tokens, _ = problem.out.shape
+    vacant = (batch - len(cut)) * cdiv(tokens * heads * tiling.style.width_v, _OUTPUTS_A_MERGING_BLOCK)
+    if not (vacant and problem.sequences):
+        return launch
+    cores = min(vacant, chip.cores)
+    task = Task(leave, counter=_COUNTER.at(), thread_blocks=cdiv(vacant, cores))
+    return replace(launch, items=Items.join([launch.items, Items.grid([task], 1, cores)]))
+
+
+def space(problem: Attention, chip: Chip) -> Choices:
+    if problem.workload.latent:
+        return tile_choices(problem, chip, (64,), (16, 32, 64))
+    packing = [True, False] if problem.workload.group > 1 else [False]
+    return {**tile_choices(problem, chip, (64, 128, 192), (64, 80, 96, 128, 176)), "pack_gqa": packing}
+
+
+KERNEL = Kernel(
+    "fa3",
+    plan,
+    StackConfig,
+    home="h100",
+    summary="FlashAttention-3: persistent and warp-specialised, for prefill, decode and absorbed MLA",
+    space=space,
+    optional_space={"stages": [1, 2, 3]},
+    vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "stages": "kStages", "splits": "num_splits"},
+)

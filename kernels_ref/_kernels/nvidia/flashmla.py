@@ -1,0 +1,161 @@
+"""DeepSeek's FlashMLA dense decode: requests laid end to end, and cut into one equal part for each group of SMs."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from hwspecs.interface import Chip
+from hwspecs.support.errors import Refusal
+from kernels_ref._frontends.tiles.work import Launch, Plan, Task, check_item_count
+from kernels_ref._kernel import Choices, Kernel
+from kernels_ref._kernels.nvidia.common import (
+    HALVES,
+    MLA_WIDTHS,
+    GpuConfig,
+    GpuTiling,
+    check_mla,
+    check_types,
+    fit,
+    fixed_items,
+    gpu_style,
+    in_order,
+    least_loaded,
+    merge_launch,
+    resolved,
+)
+from kernels_ref._library.copy import append_launches
+from kernels_ref._library.tiling import Tiling, cdiv, cut
+from kernels_ref.problems.attention import Attention, Lengths
+
+PAGE = 64
+_ROWS = 64
+# What the scheduler charges, in pages, for starting a request or a piece of one.
+_OVERHEAD = 5
+
+
+class Piece(NamedTuple):
+    """A run of one request's pages, and the part that computes it."""
+
+    request: int
+    pages: range
+    part: int
+
+
+def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
+    _check(problem)
+    tiling = flashmla_tiling(problem, chip, config)
+    scheduled = flashmla_plan(tiling, chip, splits=config.splits)
+    chosen = resolved(tiling, scheduled.config["splits"], config.pack_gqa is not False)
+    return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts)
+
+
+def flashmla_tiling(problem: Attention, chip: Chip, config: GpuConfig | None = None) -> GpuTiling:
+    """64 (token, head) rows against one page, in two stages; less on a chip where that does not fit."""
+    config = config or GpuConfig()
+    pack = 1 if config.pack_gqa is False else problem.workload.group
+    style = gpu_style(problem, chip, stages=config.stages or 2)
+    return fit(lambda rows, keys: GpuTiling(problem, rows, keys, pack, style), (_ROWS, PAGE), config, chip)
+
+
+def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name: str = "attention") -> Plan:
+    """Any tiling under FlashMLA's schedule: a launch called `name`, then the merge of the requests that were cut.
+
+    A key block counts as a page. `splits`, unless it is what the rule arrives at, cuts every request evenly.
+    """
+    requests = in_order(tiling.problem)
+    pages = [cdiv(lengths.keys, tiling.tile_kv) for _, lengths in requests]
+    tiles = max((tiling.tiles(lengths) for lengths in tiling.problem.sequences), default=1)
+    parts = max(1, chip.cores // tiling.heads // tiles)
+    pieces = fill_parts(pages, parts)
+    if splits and min(splits, max(pages, default=1)) != _most(Counter(piece.request for piece in pieces)):
+        pieces = _even_pieces(pages, parts, splits)
+    check_item_count(len(pieces) * tiling.heads * tiles)
+    counts = Counter(piece.request for piece in pieces)
+    tiling = tiling.with_parts(_most(counts))
+
+    @cache
+    def task(lengths: Lengths, tile: int, run: range, number: int | None) -> Task:
+        return tiling.task(lengths, tile, run, part=number)
+
+    work: list[tuple[Task, int, int, int]] = []
+    merged: dict[tuple[int, int], int] = {}
+    begun: Counter[int] = Counter()
+    for request, run, part in pieces:
+        sequence, lengths = requests[request]
+        number = begun[request] if counts[request] > 1 else None
+        begun[request] += 1
+        for tile in range(tiling.tiles(lengths)):
+            if number is not None:
+                merged[sequence, tile] = counts[request]
+            for head in range(tiling.heads):
+                block = (part * tiling.heads + head) * tiles + tile
+                work.append((task(lengths, tile, run, number), sequence, head, block % chip.cores))
+
+    # The two warpgroups take alternate pages, so one's softmax runs under the other's matmuls.
+    launches = [Launch(name, fixed_items(work), overlap=True), merge_launch(tiling, merged, chip)]
+    facts = {
+        "parts": parts,
+        "busy_parts": len({piece.part for piece in pieces}),
+        "budget_pages": budget(pages, parts),
+        "pieces": len(pieces),
+    }
+    return Plan(launches, {"splits": _most(counts)}, facts, "flashmla")
+
+
+def budget(pages: Sequence[int], parts: int) -> int:
+    """What one part may take on, in pages."""
+    return cdiv(sum(pages) + _OVERHEAD * len(pages), parts) + _OVERHEAD
+
+
+def fill_parts(pages: Sequence[int], parts: int) -> list[Piece]:
+    """Fill the parts in request order. A request is cut where a part's budget runs out."""
+    pieces, part = [], 0
+    left = full = budget(pages, parts)
+    for request, count in enumerate(pages):
+        start = 0
+        while count - start + _OVERHEAD > left:
+            if left > _OVERHEAD:
+                pieces.append(Piece(request, range(start, start + left - _OVERHEAD), part))
+                start += left - _OVERHEAD
+            part, left = part + 1, full
+        pieces.append(Piece(request, range(start, count), part))
+        left -= count - start + _OVERHEAD
+    return pieces
+
+
+def _even_pieces(pages: Sequence[int], parts: int, splits: int) -> list[Piece]:
+    runs = [(request, run) for request, count in enumerate(pages) for run in cut(range(count), splits)]
+    owners = least_loaded((len(run) + _OVERHEAD for _, run in runs), parts)
+    return [Piece(request, run, part) for (request, run), part in zip(runs, owners, strict=True)]
+
+
+def _most(counts: Mapping[int, int]) -> int:
+    return max(counts.values(), default=1)
+
+
+def _check(problem: Attention) -> None:
+    w = problem.workload
+    if not w.latent:
+        raise Refusal("latent is false, but flashmla reads V from inside K. Set latent, or use fa3.")
+    check_mla("flashmla", problem, lacks=("window", "softcap"))
+    check_types("flashmla", problem, HALVES)
+    if w.page_size not in (None, PAGE):
+        raise Refusal(f"page_size is {w.page_size}, but flashmla takes pages of {PAGE}. Use that, or flashinfer.")
+
+
+def space(problem: Attention, chip: Chip) -> Choices:
+    return {"tile_q": [16, 32, 64], "tile_kv": [16, 32, 64], "stages": [1, 2, 3], "splits": [1, 2, 4, 8, 16, 32, 64]}
+
+
+KERNEL = Kernel(
+    "flashmla",
+    plan,
+    GpuConfig,
+    home="h100",
+    summary="DeepSeek's FlashMLA dense decode: absorbed MLA, with requests cut evenly over the SMs",
+    defaults={"latent": True, "heads_kv": 1, "head_dim": MLA_WIDTHS[0], "head_dim_v": MLA_WIDTHS[1]},
+    space=space,
+    optional_space={"pack_gqa": [True, False]},
+    vendor_names={"tile_q": "BLOCK_SIZE_M", "tile_kv": "PAGE_BLOCK_SIZE"},
+)

@@ -1,0 +1,1 @@
+"""Tenstorrent's decode and prefill."""

@@ -1,0 +1,252 @@
+"""Tenstorrent's Flash-Decode: cores over batch, KV heads and keys, with partial results merged over the NoC."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from hwspecs.interface import Chip
+from hwspecs.support.errors import Refusal
+from kernels_ref._frontends.tiles.skeleton import occupancy
+from kernels_ref._frontends.tiles.tensors import Peer
+from kernels_ref._frontends.tiles.work import Buffer, Items, Launch, Plan, Task
+from kernels_ref._kernel import Choices, Count, Kernel, Switch, TileSize
+from kernels_ref._kernels.tenstorrent import common as tt
+from kernels_ref._kernels.tenstorrent.bodies import TILE, Feed, Head, Route, decode
+from kernels_ref._library.copy import append_launches
+from kernels_ref._library.tiling import Tiling, cdiv, round_up
+from kernels_ref.ir.formats import Array
+from kernels_ref.problems.attention import Attention, Lengths
+from kernels_ref.problems.workload import Length
+
+MAX_ROUNDS = 6
+_LARGEST_DEFAULT_CHUNK = 512
+_HALF_TILE = TILE // 2
+
+
+class DecodeConfig(tt.TensixConfig):
+    tile_kv: TileSize | None = Field(
+        None, description="Keys a chunk; by default 32 if paged, else the most up to 512 that divides allocated_kv"
+    )
+    max_cores_per_head: Count = Field(16, description="The most cores that share one KV head of one sequence")
+    allocated_kv: Length | None = Field(
+        None, description="The cache's allocated length; by default the longest, rounded up to tile_kv or to 32"
+    )
+    reduce: Literal["tree", "serial"] = Field("tree", description="How parts merge; serial selects the 2024 kernel")
+    head_slices: Count = Field(1, description="Slices of the query heads; each counts as a batch entry")
+    q_in_l1: Switch = Field(False, description="Q starts in the roots' L1, and the other cores fetch it from there")
+
+
+class Split(NamedTuple):
+    """How the grid is shared. Batch entries are (sequence, slice of the query heads) pairs, idle ones included."""
+
+    entries: int
+    cores_per_head: int
+    heads_per_core: int
+    cores_per_entry: int
+
+    @property
+    def cores(self) -> int:
+        return self.entries * self.cores_per_entry
+
+    def position(self, entry: Array, member: Array, roots_first: bool) -> Array:
+        """The grid position of an entry's `member`th core."""
+        if not roots_first:
+            return np.asarray(entry * self.cores_per_entry + member)
+        return np.where(member == 0, entry, self.entries + entry * (self.cores_per_entry - 1) + member - 1)
+
+
+def split_cores(cores: int, entries: int, heads_kv: int, cap: int) -> Split:
+    offered = min(cores, cap * entries * heads_kv) // entries
+    per_head = max(1, offered // heads_kv)
+    per_core = next(n for n in range(cdiv(heads_kv, offered), heads_kv + 1) if heads_kv % n == 0)
+    return Split(entries, per_head, per_core, per_head * heads_kv // per_core)
+
+
+def deal_chunks(chunks: range, ranks: int) -> list[range]:
+    """A run for each rank that gets any. The root has the newest keys, and the last ranks the odd chunks."""
+    ranks = min(ranks, len(chunks))
+    each, odd = divmod(len(chunks), ranks)
+    starts = [n * each + min(n, odd) for n in range(ranks + 1)]
+    return [chunks[starts[n] : starts[n + 1]] for n in reversed(range(ranks))]
+
+
+def tree_step(rank: int, ranks: int) -> tuple[int, int]:
+    """The round in which a rank sends, and to whom. The tree is counted from the last rank."""
+    after = ranks - rank
+    stride = after & -after
+    return stride.bit_length() - 1, max(0, rank - stride)
+
+
+def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
+    w, cores = problem.workload, tt.offered_cores(config, chip)
+    _check_shapes(problem, config, cores)
+    split = split_cores(cores, w.batch * config.head_slices, w.heads_kv, config.max_cores_per_head)
+    if config.reduce == "tree" and (rounds := (split.cores_per_head - 1).bit_length()) > MAX_ROUNDS:
+        raise Refusal(
+            f"{split.cores_per_head} cores on one head need {rounds} reduction rounds; the limit is {MAX_ROUNDS}. "
+            f"Set max_cores_per_head to {2**MAX_ROUNDS} or less."
+        )
+    allocated, chunk = _chunk(problem, config)
+    half_tiles = config.reduce == "tree" and w.heads_q <= _HALF_TILE and w.dtype == "bf16"
+    heads = w.heads_q // config.head_slices
+    rows = _HALF_TILE if half_tiles else round_up(heads, TILE)
+    max_open = tt.open_reads(split.cores, min(rows, TILE), w.dtype)
+    k_order = "rows" if w.page_size else "columns"
+    style = tt.tensix_style(
+        problem, config, max_open=max_open, k_order=k_order, message_format="bf16", message_statistics=16
+    )
+    work = _Work(Tiling(problem, rows, chunk, heads, style), split, config)
+    if not (chip.noc or config.tile_kv):  # the default was chosen for a Tensix core's L1
+        work = work.shrunk_for(chip)
+    buffers = work.buffers() if chip.noc else None
+    launch = Launch("attention", work.items(), columns=tt.grid_columns(cores, chip), buffers=buffers)
+    return Plan(
+        [*append_launches(problem, chip), launch],
+        {"cores": cores, "tile_kv": work.tiling.tile_kv, "allocated_kv": allocated},
+        {
+            "cores_per_head": split.cores_per_head,
+            "heads_per_core": split.heads_per_core,
+            "half_tiles": half_tiles,
+            "max_open_reads": max_open,
+        },
+        "tt-decode" if config.reduce == "tree" else "tt-decode-2024",
+    )
+
+
+def _check_shapes(problem: Attention, config: DecodeConfig, cores: int) -> None:
+    w, slices = problem.workload, config.head_slices
+    tt.check_types("tt-decode", problem)
+    if (tokens := max(w.queries)) > 1:
+        raise Refusal(f"seq_q is {tokens}, but tt-decode takes 1 query token a sequence. Use tt-prefill or flash.")
+    if w.heads_kv > 1 and w.dtype != "bf16":
+        raise Refusal(f"dtype is {w.dtype}, but with {w.heads_kv} KV heads Q must be bf16. Set kv_dtype instead.")
+    if w.heads_kv > 1 and slices > 1:
+        raise Refusal(f"head_slices is {slices}, which needs 1 KV head, but there are {w.heads_kv}. Set it to 1.")
+    if w.heads_q % slices:
+        raise Refusal(f"head_slices is {slices}, which does not divide {w.heads_q} query heads. Use a divisor.")
+    if w.batch * slices > cores:
+        entries = f"batch {w.batch}" + (f" x head_slices {slices}" if slices > 1 else "")
+        raise Refusal(
+            f"{entries} exceeds the {cores} cores offered, and tt-decode needs a core for each batch entry. "
+            "Use a smaller batch, more cores, or flash."
+        )
+
+
+def _chunk(problem: Attention, config: DecodeConfig) -> tuple[int, int]:
+    """The cache's allocated length, and the keys in a chunk."""
+    longest, chunk, paged = problem.k.shape[2], config.tile_kv, problem.workload.page_size
+    if chunk and (chunk < TILE or chunk & (chunk - 1)):
+        nearest = max(TILE, 1 << chunk.bit_length() - 1)
+        raise Refusal(f"tile_kv is {chunk}, but must be a power of two and a multiple of {TILE}. Try {nearest}.")
+    unit = chunk or TILE
+    allocated = config.allocated_kv or round_up(max(1, longest), unit)
+    if allocated < longest:
+        raise Refusal(f"seq_kv {longest} exceeds allocated_kv {allocated}. Raise allocated_kv, or leave it out.")
+    if allocated % unit and not paged:
+        raise Refusal(
+            f"allocated_kv {allocated} is not a multiple of the chunk, {unit}. "
+            f"Use {round_up(allocated, unit)}, or leave it out."
+        )
+    return allocated, chunk or (TILE if paged else min(_LARGEST_DEFAULT_CHUNK, allocated & -allocated))
+
+
+@dataclass(frozen=True)
+class _Work:
+    """A work item is all that one core does. Its head is the slice, and its rank the core's place in the entry."""
+
+    tiling: Tiling
+    split: Split
+    config: DecodeConfig
+
+    def items(self) -> Items:
+        slices, sequences = self.config.head_slices, self.tiling.problem.sequences
+        items = Items.join(Items.grid(self.tasks(lengths), group, slices) for lengths, group in sequences.items())
+        member = np.array([task.rank for task in items.tasks], np.int64)[items.task]
+        return items.on(self.split.position(items.sequence * slices + items.head, member, self.config.q_in_l1))
+
+    def tasks(self, lengths: Lengths) -> list[Task]:
+        """A task for each core of a batch entry that gets any keys."""
+        tiling, per_head, per_core = self.tiling, self.split.cores_per_head, self.split.heads_per_core
+        runs = deal_chunks(tiling.blocks(lengths, 0), per_head)
+        steps = {r: tree_step(r, per_head) if self.config.reduce == "tree" else (r, 0) for r in range(1, len(runs))}
+        senders = sorted(steps, key=steps.__getitem__)
+        members = [root + rank for root in range(0, self.split.cores_per_entry, per_head) for rank in range(len(runs))]
+        q = replace(tiling.problem.q, on_chip=self.config.q_in_l1)
+        queries = tiling.rows(tt.tiled(q, pack=tiling.pack), lengths, 0)
+
+        def task(member: int) -> Task:
+            group, rank = divmod(member, per_head)
+            root = member - rank
+            parent = Peer(root + steps[rank][1]) if rank else None
+            q_route = Route(source=Peer(0)) if member else Route(targets=tuple(map(Peer, members[1:])))
+            return Task(
+                decode,
+                rank=member,
+                q=queries,
+                q_route=q_route if q.on_chip else Route(),
+                heads=tuple(self._head(group * per_core + n, parent) for n in range(per_core)),
+                sweeps=tiling.sweeps(lengths, 0, runs[rank]),
+                children=tuple(Peer(root + child) for child in senders if steps[child][1] == rank),
+                style=tiling.style,
+            )
+
+        return [task(member) for member in members]
+
+    def _head(self, head: int, parent: Peer | None) -> Head:
+        problem, tiling = self.tiling.problem, self.tiling
+        v = tt.tiled(problem.v, offset=head) if problem.v else None
+        feed = Feed(tt.tiled(problem.k, offset=head), v)
+        if parent:
+            return Head(feed, parent)
+        if problem.workload.heads_kv == 1:
+            return Head(feed, tt.tiled(problem.out, pack=tiling.pack).rows(0, tiling.pack, tile=tiling.tile_q))
+        group = problem.workload.group  # the groups share output tiles, so each writes just its own rows
+        return Head(feed, tt.tiled(problem.out, pack=group, offset=head * group), head * group)
+
+    def shrunk_for(self, chip: Chip) -> "_Work":
+        """The same work with the largest chunk that fits; or else the smallest, for the refusal to explain."""
+        tiling = self.tiling
+        longest = max(tiling.problem.sequences, default=None)
+        if not longest or tiling.tile_kv == TILE or all(occupancy(task, chip) for task in self.tasks(longest)[:2]):
+            return self
+        return replace(self, tiling=replace(tiling, tile_kv=tiling.tile_kv // 2)).shrunk_for(chip)
+
+    def buffers(self) -> dict[str, Buffer]:
+        """The circular buffers of the program factory."""
+        w, rows, chunk = self.tiling.problem.workload, self.tiling.tile_q, self.tiling.tile_kv
+        width, width_v = round_up(w.head_dim, TILE), self.tiling.style.width_v
+        return {
+            "q": Buffer(rows, width, w.dtype, 2),  # as it arrives, and tilized
+            "k": Buffer(chunk, width, w.kv_dtype, 2),
+            "v": Buffer(chunk, width_v, w.kv_dtype, 2),
+            "scores and masks": Buffer(rows, chunk, "bf16", 3 if w.window else 2),
+            "output intermediates": Buffer(rows, width_v, "bf16", 4),
+            "statistics": Buffer(rows, TILE, "bf16", 11),
+            "constants": Buffer(2 * min(rows, TILE) + TILE, TILE, "bf16"),
+            "reduction inbox": Buffer(rows, width_v + 2 * TILE, "bf16", self.split.cores_per_head - 1),
+            "out": Buffer(round_up(rows, TILE), width_v, w.dtype),
+        }
+
+
+def space(problem: Attention, chip: Chip) -> Choices:
+    w = problem.workload
+    sliceable = w.heads_kv == 1 and w.heads_q > TILE
+    return {
+        "tile_kv": [32, 64, 128, 256, 512, 1024],
+        "max_cores_per_head": [1, 2, 3, 4, 6, 8, 12, 16, 32, 64],
+        "head_slices": [n for n in (1, 2, 4, 8) if n == 1 or (sliceable and w.heads_q % n == 0)],
+    }
+
+
+KERNEL = Kernel(
+    "tt-decode",
+    plan,
+    DecodeConfig,
+    home="wormhole-n150",
+    summary="Tenstorrent's Flash-Decode: keys split over cores, and merged up a tree on the NoC",
+    space=space,
+    optional_space={"fidelity": tt.FIDELITIES},
+    vendor_names=tt.VENDOR_NAMES | {"max_cores_per_head": "max_cores_per_head_batch"},
+)

@@ -1,0 +1,185 @@
+"""Tenstorrent's prefill FlashAttention: Q chunks over cores, each of which reads all the keys that it sees."""
+
+from functools import cache, partial
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from hwspecs.interface import Chip
+from hwspecs.support.errors import Refusal
+from kernels_ref._frontends.tiles.tensors import Mask, Peer, Tensor
+from kernels_ref._frontends.tiles.work import Buffer, Items, Launch, Plan, Task, check_item_count
+from kernels_ref._kernel import Choices, Kernel, Switch, TileSize
+from kernels_ref._kernels.tenstorrent import common as tt
+from kernels_ref._kernels.tenstorrent.bodies import TILE, Feed, Route, prefill
+from kernels_ref._kernels.tenstorrent.dealing import (
+    Deal,
+    Teams,
+    all_rectangles,
+    chains,
+    deal_blocked,
+    deal_pairs,
+    spread,
+    teams,
+)
+from kernels_ref._library.copy import append_launches
+from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
+from kernels_ref.ir.formats import Array
+from kernels_ref.problems.attention import Attention
+
+Sharing = Literal["none", "chain", "multicast"]
+
+
+class PrefillConfig(tt.TensixConfig):
+    tile_q: TileSize = Field(TILE, description="Query rows a chunk")
+    tile_kv: TileSize = Field(TILE, description="Keys a chunk")
+    order: Literal["pairs", "blocked"] = Field(
+        "pairs", description="How Q chunks are dealt to cores; blocked selects the 2024 kernel"
+    )
+    multicast: Switch = Field(False, description="One core reads K and V for all that hold a query head of its group")
+
+
+def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
+    w, cores = problem.workload, tt.offered_cores(config, chip)
+    tt.check_types("tt-prefill", problem)
+    for key, size in (("tile_q", config.tile_q), ("tile_kv", config.tile_kv)):
+        if size % TILE:
+            raise Refusal(f"{key} is {size}, but must be a multiple of {TILE}. Try {round_up(size, TILE)}.")
+    generation = "tt-prefill" if config.order == "pairs" else "tt-prefill-2024"
+    if not problem.sequences:
+        return Plan([], {"cores": cores}, generation=generation)
+
+    gang = cdiv(w.group, cdiv(w.group, cores)) if config.multicast else 1
+    deal, columns = _deal(problem, config, cores, gang), tt.grid_columns(cores, chip)
+    sharing, sharers = _sharing(problem, config, deal, columns)
+    style = tt.tensix_style(problem, config, max_open=tt.open_reads(cores // gang, TILE, w.dtype))
+    tiling = Tiling(problem, config.tile_q, config.tile_kv, style=style)
+    items = _items(tiling, config, deal, sharing, sharers)
+    longest_list = int(np.bincount(deal.core).max())
+    buffers = _buffers(tiling, config, longest_list) if chip.noc else None
+    facts = {
+        "cores_per_head": _most_cores_on_a_head(deal),
+        "q_chunks_per_core": longest_list,
+        "kv_sharing": sharing,
+        "cores_per_kv_read": int(sharers.size.max()),
+        "max_open_reads": style.max_open,
+    }
+    launch = Launch("attention", items, overlap=config.order == "pairs", columns=columns, buffers=buffers)
+    return Plan([*append_launches(problem, chip), launch], {"cores": cores}, facts, generation)
+
+
+def _deal(problem: Attention, config: PrefillConfig, cores: int, gang: int) -> Deal:
+    """Each core's chunks. A `gang` of cores takes the same chunks of as many query heads of a group."""
+    w = problem.workload
+    chunks = -(-np.array(problem.q.lengths) // config.tile_q)
+    check_item_count(int(chunks.sum()) * w.heads_q)
+    rule = deal_pairs if config.order == "pairs" else deal_blocked
+    return spread(rule(chunks, w.heads_kv * cdiv(w.group, gang), cores // gang, w.causal), w.group, gang)
+
+
+def _sharing(problem: Attention, config: PrefillConfig, deal: Deal, columns: int | None) -> tuple[Sharing, Teams]:
+    """Which chunks share one read of K and V, and how it gets from the first of them to the others."""
+    w = problem.workload
+    if config.multicast:
+        # Cores share when they are equally far down their lists and want the same keys.
+        wanted = deal.chunk if w.causal else np.zeros_like(deal.chunk)
+        sharers = teams(deal.sequence, deal.head // w.group, teams(deal.core).rank, wanted)
+    elif config.order == "pairs" and not (w.causal or w.window or w.page_size or w.latent):
+        sharers = chains(deal)
+    else:
+        sharers = teams(np.arange(len(deal.core)))
+    if sharers.size.max() == 1:
+        return "none", sharers
+    at_once = config.multicast or (columns and all_rectangles(deal, sharers, columns))
+    return "multicast" if at_once else "chain", sharers
+
+
+def _items(tiling: Tiling, config: PrefillConfig, deal: Deal, sharing: Sharing, sharers: Teams) -> Items:
+    """A team's items must have the same head, so with `multicast` that is the KV head, and tasks pick the rest."""
+    problem, w = tiling.problem, tiling.problem.workload
+    span = w.group if config.multicast else 1
+    head, member = np.divmod(deal.head, span)
+    team = np.where(sharers.size > 1, 1 + (deal.chunk * span + member)[sharers.first], 0)
+    kinds, kind = list(problem.sequences), np.zeros(w.batch, np.int64)
+    for number, sequences in enumerate(problem.sequences.values()):
+        kind[sequences] = number
+
+    share = w.group // span
+    k = tt.tiled(problem.k, share=share)
+    v = tt.tiled(problem.v or problem.k, w.head_dim_v, share=share)  # a latent cache is read again for V
+    mask = _mask_tensor(problem).at(whole=True) if config.order == "blocked" else None
+    sweeps = cache(lambda lengths, chunk: tiling.sweeps(lengths, chunk, tiling.blocks(lengths, chunk)))
+    views = cache(lambda member: [tt.tiled(t, stride=span, offset=member) for t in (problem.q, problem.out)])
+    route = cache(partial(_route, sharing))
+
+    def task(kind: int, chunk: int, member: int, team: int, rank: int, size: int) -> Task:
+        lengths = kinds[kind]
+        q, out = (tiling.rows(view, lengths, chunk) for view in views(member))
+        feed = Feed(k, v, route(rank, size), tiling.rows(mask, lengths, chunk) if mask else None)
+        own = sweeps(lengths, chunk)
+        return Task(prefill, rank=rank, team=team, q=q, feed=feed, sweeps=own, to=out, style=tiling.style)
+
+    keys = (kind[deal.sequence], deal.chunk, member, team, sharers.rank, sharers.size)
+    examples, numbers = np.unique(teams(*keys).first, return_inverse=True)
+    check_item_count(len(examples), MAX_TASKS, "different tasks")
+    tasks = tuple(task(*key) for key in zip(*(column[examples].tolist() for column in keys), strict=True))
+    return Items(tasks, numbers, deal.sequence, head).on(deal.core)
+
+
+def _route(sharing: Sharing, rank: int, size: int) -> Route:
+    if sharing == "chain":
+        return Route(Peer(rank - 1) if rank else None, (Peer(rank + 1),) if rank + 1 < size else ())
+    return Route(source=Peer(0)) if rank else Route(targets=tuple(map(Peer, range(1, size))))
+
+
+def _mask_tensor(problem: Attention) -> Tensor:
+    """The 2024 kernel's mask, which the host prepares."""
+    w = problem.workload
+
+    def values(sequence: int, rows: Array, columns: Array) -> Array:
+        queries, keys = w.queries[sequence], w.keys_each[sequence]
+        low, high = Mask(keys, int(rows[0]), 1, keys - queries, w.causal, w.window).bounds(len(rows))
+        return np.asarray((columns >= low[:, None]) & (columns < high[:, None]), np.float32)
+
+    return Tensor("mask", (w.batch, 1, problem.q.shape[2], problem.k.shape[2]), "bf16", "input", constant=values)
+
+
+def _buffers(tiling: Tiling, config: PrefillConfig, longest_list: int) -> dict[str, Buffer]:
+    """The circular buffers of the program factory."""
+    w, rows, keys = tiling.problem.workload, tiling.tile_q, tiling.tile_kv
+    width, width_v = round_up(w.head_dim, TILE), tiling.style.width_v
+    return {
+        "q": Buffer(rows, width, w.dtype, min(2, longest_list)),
+        "k": Buffer(keys, width, w.kv_dtype, 2),
+        "v": Buffer(keys, width_v, w.kv_dtype, 2),
+        "scores": Buffer(rows, keys, "bf16"),
+        "accumulators": Buffer(rows, width_v, "bf16", 2),
+        "statistics": Buffer(rows, TILE, "bf16", 5),
+        "constants": Buffer(TILE, TILE, "bf16", 2),
+        "out": Buffer(rows, width_v, w.dtype),
+    } | ({"mask": Buffer(rows, keys, "bf16", 2)} if config.order == "blocked" else {})
+
+
+def _most_cores_on_a_head(deal: Deal) -> int:
+    visits = deal.take(teams(deal.sequence, deal.head, deal.core).rank == 0)
+    return int(teams(visits.sequence, visits.head).size.max())
+
+
+def space(problem: Attention, chip: Chip) -> Choices:
+    def sizes(length: int) -> list[int]:
+        return [n for n in (32, 64, 128, 256, 512, 1024) if n == TILE or n < 2 * length]
+
+    return {"tile_q": sizes(problem.q.shape[2]), "tile_kv": sizes(problem.k.shape[2])}
+
+
+KERNEL = Kernel(
+    "tt-prefill",
+    plan,
+    PrefillConfig,
+    home="wormhole-n150",
+    summary="Tenstorrent's prefill FlashAttention: Q chunks over cores, causal ones in pairs",
+    space=space,
+    optional_space={"fidelity": tt.FIDELITIES, "multicast": [False, True]},
+    vendor_names=tt.VENDOR_NAMES | {"tile_q": "q_chunk_size"},
+)

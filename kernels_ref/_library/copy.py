@@ -1,0 +1,48 @@
+"""Moving rows from one tensor to another: cache appends, layout changes and pre-passes."""
+
+from collections.abc import Sequence
+
+from hwspecs.interface import Chip
+from kernels_ref._frontends.tiles.core import Core
+from kernels_ref._frontends.tiles.tensors import View
+from kernels_ref._frontends.tiles.work import Items, Launch, Task
+from kernels_ref.problems.attention import Attention
+
+# From this many tokens, one head is enough to fill a work item.
+_LONG_APPEND = 64
+
+
+def copy(core: Core, *, pairs: tuple[tuple[View, View], ...]) -> None:
+    """Copy each source to its target."""
+    tiles = [core.load(source, space="registers") for source, _ in pairs]
+    for tile, (_, target) in zip(tiles, pairs, strict=True):
+        core.store(target, tile)
+
+
+def copy_tasks(pairs: Sequence[tuple[View, View]], chip: Chip) -> list[Task]:
+    """Tasks that copy views of equal height, in pieces small enough to share a core."""
+    height = pairs[0][0].shape[0]
+    row = sum(source._place.tensor.bytes(1, source.shape[1]) for source, _ in pairs)
+    most = max(1, int(chip.capacity("registers") / (2 * chip.resident * row)))
+    pieces = [(start, min(most, height - start)) for start in range(0, height, most)]
+    tile = min(most, 1 << (height - 1).bit_length())
+    return [
+        Task(copy, pairs=tuple((a.rows(*piece, tile=tile), b.rows(*piece, tile=tile)) for a, b in pairs))
+        for piece in pieces
+    ]
+
+
+def append_launches(problem: Attention, chip: Chip) -> list[Launch]:
+    """The launch that writes the new tokens' K and V into the cache, if the workload asks for one."""
+    if not problem.new:
+        return []
+    heads, items = problem.workload.heads_kv, []
+    for (queries, keys), sequences in problem.sequences.items():
+        pack = heads if queries < _LONG_APPEND else 1
+        rows, first = queries * pack, (keys - queries) * pack
+        pairs = [
+            (new.at(pack=pack).rows(0, rows), cache.at(pack=pack).rows(first, rows))
+            for new, cache in zip(problem.new, problem.cache, strict=True)
+        ]
+        items.append(Items.grid(copy_tasks(pairs, chip), sequences, heads // pack))
+    return [Launch("append", Items.join(items))]

@@ -1,0 +1,226 @@
+"""Online softmax: the running state, and the bodies that every flash-style kernel shares."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from hwspecs.interface import Space
+from kernels_ref._frontends.tiles.core import Core
+from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, View
+from kernels_ref._frontends.tiles.tiles import Tile
+from kernels_ref.ir.formats import FORMATS, Rounding
+
+# Finite, so that a row or a split with no keys gives zeros and not NaN.
+LOWEST = -1e38
+# Weights are at most 1, and fp8 has few numbers below that; scaled up, small ones do not vanish.
+FP8_HEADROOM = 256.0
+
+
+@dataclass(frozen=True, eq=False)
+class Style:
+    """How a kernel carries out a step of online softmax. All of a plan's tasks share one."""
+
+    scale: float
+    width_v: int
+    format: str
+    """The type of Q, which the weights are rounded to."""
+    softcap: float | None = None
+    stages: int = 2
+    mode: str = ""
+    """The matmul mode: a math fidelity, or a choice of instruction."""
+    exp_mode: str = ""
+    rereads: int = 1
+    """How many groups of threads each read K and V from the scratchpad."""
+    rounding: Rounding = "rtne"
+    convert_instructions: float = 0.5
+    q_space: Space = "scratch"
+    v_space: Space = "scratch"
+    k_order: Literal["rows", "columns"] = "rows"
+    max_open: int = 0
+    gather: bool = False
+    """K and V are fetched row by row through the block table."""
+    message_format: str = ""
+    """The type that a partial output is sent in, if narrower than its accumulator."""
+    message_statistics: int = 1
+    """The width that a running maximum or sum is padded to in a message."""
+
+    @property
+    def weight_format(self) -> str:
+        return "bf16" if FORMATS[self.format].block else self.format
+
+    @property
+    def state_format(self) -> str:
+        return "fp64" if self.format == "fp64" else "fp32"
+
+
+class Softmax(NamedTuple):
+    """For each row: the largest score so far, the sum of weights below it, and the weighted sum of values."""
+
+    top: Tile
+    total: Tile
+    output: Tile
+
+    @classmethod
+    def empty(cls, core: Core, rows: int, style: Style) -> Self:
+        format = style.state_format
+        return cls(
+            core.full(rows, 1, LOWEST, format=format),
+            core.full(rows, 1, format=format),
+            core.full(rows, style.width_v, format=format),
+        )
+
+    def weigh(self, core: Core, scores: Tile, style: Style, scale: float) -> tuple["Softmax", Tile]:
+        """Take in a tile of scores. Gives the rescaled state, and the weights for `accumulate`."""
+        core.mark("scores", scores.size)
+        core.mark("rescale", self.output.size)
+        top = core.maximum(self.top, core.row_max(scores) * scale)
+        weights = core.exp(scores, scale=scale, minus=top, mode=style.exp_mode)
+        if style.format == "fp8":
+            weights = core.apply(np.multiply, weights, FP8_HEADROOM, instructions=0)  # part of the exponent
+        decay = core.exp(self.top, minus=top, mode=style.exp_mode)
+        total = self.total * decay + core.row_sum(weights)
+        weights = core.convert(
+            weights, style.weight_format, rounding=style.rounding, instructions=style.convert_instructions
+        )
+        return Softmax(top, total, self.output * decay), weights
+
+    def accumulate(self, core: Core, weights: Tile, values: Tile, style: Style) -> "Softmax":
+        output = core.matmul(weights, values, into=self.output, mode=style.mode, rereads=style.rereads)
+        return self._replace(output=output)
+
+    def merge(self, core: Core, other: "Softmax") -> "Softmax":
+        """The state of both key ranges together."""
+        top = core.maximum(self.top, other.top)
+        mine, theirs = core.exp(self.top, minus=top), core.exp(other.top, minus=top)
+        return Softmax(top, self.total * mine + other.total * theirs, self.output * mine + other.output * theirs)
+
+    def result(self, core: Core) -> Tile:
+        """The normalised output. A row that saw no key gives zeros."""
+        return self.output * core.apply(lambda total: 1 / np.where(total == 0, 1, total), self.total)
+
+    def packed(self, core: Core) -> Tile:
+        """The state as one tile, for global memory."""
+        return core.join(self.output, self.top, self.total)
+
+    @classmethod
+    def unpacked(cls, tile: Tile) -> Self:
+        width = tile.width - 2
+        return cls(tile.columns(width, 1), tile.columns(width + 1, 1), tile.columns(0, width))
+
+    def send(self, core: Core, to: Peer, style: Style) -> None:
+        core.mark("partial")
+        statistics = [core.join(*[tile] * style.message_statistics) for tile in (self.top, self.total)]
+        core.send(to, *statistics, core.convert(self.output, style.message_format or style.state_format))
+
+    def receive(self, core: Core, sender: Peer, style: Style) -> "Softmax":
+        """This state merged with a peer's."""
+        statistic = core.like(self.top.rows, style.message_statistics, style.state_format)
+        output = core.like(*self.output.shape, style.message_format or style.state_format)
+        top, total, output = core.receive(sender, statistic, statistic, output)
+        state = self.merge(core, Softmax(top.columns(0, 1), total.columns(0, 1), output))
+        core.merged(*state)
+        core.mark("merged", output.size)
+        return state
+
+
+class Sweep(NamedTuple):
+    """A run of key blocks. Only those at the edge of what the rows see need a mask."""
+
+    blocks: Blocks
+    mask: Mask | None
+
+
+def scan(core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep, ...], style: Style) -> Softmax:
+    """Attend from a tile of queries to some keys. With no `v`, values are the first columns of the keys."""
+    state = Softmax.empty(core, queries.rows, style)
+    for blocks, mask in sweeps:
+        for block in core.loop(blocks, stages=style.stages):
+            core.mark("step")
+            keys = core.load(k[block], order=style.k_order, max_open=style.max_open)
+            scores = core.matmul(queries, keys.T, mode=style.mode, rereads=style.rereads)
+            if style.softcap:
+                scores = core.tanh(scores * (style.scale / style.softcap))
+            if mask:
+                scores = core.mask(scores, mask, block)
+            state, weights = state.weigh(core, scores, style, style.softcap or style.scale)
+            if v is None:
+                values = keys.columns(0, style.width_v)
+            else:
+                values = core.load(v[block], space=style.v_space, max_open=style.max_open)
+            if style.gather:
+                core.mark("gather", keys.size + (0 if v is None else values.size))
+            state = state.accumulate(core, weights, values, style)
+    return state
+
+
+class WithLse(NamedTuple):
+    """An output, and a column beside it for each row's log-sum-exp, by which it can be merged later."""
+
+    out: View
+    lse: View
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out.shape
+
+    def rows(self, start: int, count: int, *, tile: int | None = None) -> "WithLse":
+        return WithLse(self.out.rows(start, count, tile=tile), self.lse.rows(start, count, tile=tile))
+
+
+def deliver(core: Core, state: Softmax, to: View | Peer | WithLse, style: Style) -> None:
+    """Hand a state on: to a peer, to the output, or, if the view has room for its statistics, as a partial."""
+    if isinstance(to, Peer):
+        state.send(core, to, style)
+    elif isinstance(to, WithLse):
+        total = state.total * (1 / FP8_HEADROOM) if style.format == "fp8" else state.total
+        core.mark("partial")
+        core.store(to.lse, core.maximum(state.top + core.log(total), LOWEST))
+        deliver(core, state, to.out, style)
+    elif to.shape[1] == style.width_v + 2:
+        core.mark("partial")
+        core.store(to, state.packed(core))
+    else:
+        core.mark("finish")
+        output = core.convert(
+            state.result(core), to.format, rounding=style.rounding, instructions=style.convert_instructions
+        )
+        core.store(to, output)
+
+
+def attend(
+    core: Core,
+    *,
+    q: View,
+    k: View,
+    v: View | None,
+    sweeps: tuple[Sweep, ...],
+    children: tuple[Peer, ...],
+    to: View | Peer | WithLse,
+    style: Style,
+) -> None:
+    """One tile of queries over its share of the keys, merged with what its children send."""
+    core.mark("item")
+    queries = core.load(q, space=style.q_space)
+    core.mark("tile", queries.rows * (queries.width + style.width_v))
+    state = scan(core, queries, k, v, sweeps, style)
+    for child in children:
+        state = state.receive(core, child, style)
+    deliver(core, state, to, style)
+
+
+def combine(core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, style: Style) -> None:
+    """Merge partial results from global memory in one round. A row's parts lie next to each other."""
+    rows = out.shape[0]
+    parts = blocks.size // rows
+    state = Softmax.empty(core, rows, style)
+    for block in core.loop(blocks):
+        core.mark("parts", times=parts)
+        piece = Softmax.unpacked(core.load(partials[block], space="registers"))
+        tops = core.apply(lambda top, total: np.where(total == 0, LOWEST, top), piece.top, piece.total)
+        top = core.fold(tops, parts, "max")
+        weights = core.exp(tops, minus=core.repeat(top, parts))
+        total, output = core.fold(piece.total * weights, parts), core.fold(piece.output * weights, parts)
+        state = state.merge(core, Softmax(top, total, output))
+    core.merged(*state)
+    deliver(core, state, out, style)

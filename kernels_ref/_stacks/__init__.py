@@ -1,0 +1,1 @@
+"""What serving frameworks put around an attention kernel."""

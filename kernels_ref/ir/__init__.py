@@ -1,0 +1,1 @@
+"""The intermediate representation: all that the engine sees of a kernel."""

@@ -1,0 +1,50 @@
+"""Slips in a kernel, reported at the line that made them."""
+
+import sys
+from pathlib import Path
+from types import FrameType
+
+from hwspecs.support.errors import InputError
+
+_LIBRARY = str(Path(__file__).parent.parent)
+_MACHINERY = tuple(str(Path(_LIBRARY, folder)) for folder in ("ir", "_frontends", "_executor", "_calls"))
+
+
+class KernelError(InputError):
+    """A slip in a kernel's body or plan. The message starts with the file and line."""
+
+
+class Deadlock(KernelError):
+    """Work items wait for messages that never come. The message says who waits for whom."""
+
+
+def caller() -> str:
+    """The kernel's own line: the nearest one outside the library, or else outside its machinery."""
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame and frame.f_code.co_name not in ("run_body", "run_plan"):
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARY) and not file.endswith("contextlib.py"):
+            return f"{file}:{frame.f_lineno}"
+        if found is None and not file.startswith(_MACHINERY):
+            found = f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return found or "the kernel"
+
+
+def slip(message: str) -> KernelError:
+    """An error at the kernel's current line."""
+    return KernelError(f"{caller()}: {message}")
+
+
+def blamed(error: Exception) -> Exception:
+    """A Python error inside a user's kernel as a `KernelError`; any other is returned as it is."""
+    trace, line = error.__traceback__, None
+    while trace:
+        file = trace.tb_frame.f_code.co_filename
+        if not file.startswith((_LIBRARY, sys.prefix, sys.base_prefix, "<")):
+            line = f"{file}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    if line is None or isinstance(error, InputError):
+        return error
+    return KernelError(f"{line}: {type(error).__name__}: {error}")

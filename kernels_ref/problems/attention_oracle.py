@@ -1,0 +1,108 @@
+"""Textbook attention in float64. It shares no code with the kernels, their views or their masks."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from kernels_ref.ir.errors import blamed
+from kernels_ref.ir.formats import FORMATS, Array
+from kernels_ref.problems.problem import Arrays, Check, compare
+from kernels_ref.problems.workload import Workload
+
+_SCORES_AT_ONCE = 2**22
+
+# From scaled scores, query heads and distances to the scores that a variant of attention wants.
+Score = Callable[[Array, Array, Array], Array]
+# The signature of `attend`, for a problem that has a tolerance of its own.
+Attend = Callable[..., tuple[Array, Array]]
+
+
+def check(workload: Workload, arrays: Arrays, output: Array, score: Score, inner: Attend | None = None) -> Check:
+    """Compare an output, in the workload's layout, with the oracle."""
+    expected, tolerance = reference(workload, arrays, score, inner or attend)
+    return compare(output.swapaxes(1, 2) if workload.layout == "bshd" else output, expected, tolerance)
+
+
+def reference(w: Workload, arrays: Arrays, score: Score, inner: Attend) -> tuple[Array, Array]:
+    """The exact output as [batch, heads, tokens, width], and how far each element may be from it."""
+    if w.layout == "bshd":
+        arrays = {name: array.swapaxes(1, 2) if array.ndim == 4 else array for name, array in arrays.items()}
+    expected = np.zeros((w.batch, w.heads_q, max(w.queries), w.head_dim_v))
+    tolerance = np.zeros_like(expected)
+    for b, (queries, keys) in enumerate(zip(w.queries, w.keys_each, strict=True)):
+        for kv_head in range(w.heads_kv if keys and queries else 0):
+            k = _cache(w, arrays, "k", b, kv_head)
+            v = k[:, : w.head_dim_v] if w.latent else _cache(w, arrays, "v", b, kv_head)
+            chunk = max(1, _SCORES_AT_ONCE // (keys * w.group))
+            heads = slice(kv_head * w.group, (kv_head + 1) * w.group)
+            for first in range(0, queries, chunk):
+                tokens = np.arange(first, min(queries, first + chunk))
+                newest = keys - queries + tokens[:, None] if w.causal else np.full((len(tokens), 1), keys - 1)
+                age = newest - np.arange(keys)
+                seen = (age >= 0) & (age < (w.window or keys))
+                q = arrays["q"][b, heads, first : tokens[-1] + 1].astype(np.float64)
+                at = (b, heads, slice(first, tokens[-1] + 1))
+                behind = keys - queries + tokens[:, None] - np.arange(keys)
+                adjust = partial(_adjusted, score, np.arange(w.heads_q)[heads, None, None], behind)
+                expected[at], tolerance[at] = inner(q, k, v, seen, w.scale or 1.0, w.softcap, w.dtype, adjust)
+    return expected, tolerance
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    seen: Array,
+    scale: float,
+    softcap: float | None,
+    format: str,
+    adjust: Callable[[Array], Array] = np.asarray,
+) -> tuple[Array, Array]:
+    """softmax(q k^T) v over the keys that each row has `seen`, and the tolerance of each element.
+
+    A kernel rounds each weight and each partial result to the operand format, which adds noise like a
+    random walk and a bias where it truncates. It also computes scores in fp32, whose error the
+    exponential magnifies. Last, it rounds the output.
+    """
+    with np.errstate(all="ignore"):
+        scores = q @ k.T * scale
+        size = np.abs(q) @ np.abs(k).T * scale
+        if softcap:
+            scores = softcap * np.tanh(scores / softcap)
+        scores = np.where(seen, adjust(scores), -np.inf)
+        top = scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+        total = weights.sum(axis=-1, keepdims=True)
+        weights /= np.where(total == 0, 1, total)
+        out, mass, noise = weights @ v, weights @ np.abs(v), np.sqrt(weights**2 @ v**2)
+
+        stored = FORMATS[format]
+        operand = FORMATS["bf16"] if stored.block else stored
+        arithmetic = FORMATS["fp64" if format == "fp64" else "fp32"]
+        rounding = operand.roundoff * (4 * noise + 3 * np.abs(out) + mass / 32)
+        largest = np.where(seen, size, 0).max(axis=-1, keepdims=True)
+        summing = arithmetic.roundoff * mass * (8 + 4 * largest + np.sqrt(len(k)) / 4)
+        return out, stored.step(np.abs(out) + rounding) + rounding + summing
+
+
+def _adjusted(score: Score, heads: Array, distances: Array, scores: Array) -> Array:
+    try:
+        return np.broadcast_to(score(scores, heads, distances), scores.shape)
+    except Exception as error:
+        raise blamed(error) from error
+
+
+def _cache(w: Workload, arrays: Arrays, name: str, b: int, head: int) -> Array:
+    """One head's whole K or V, oldest key first."""
+    own = w.keys_each[b] - w.shared_prefix
+    if w.page_size:
+        pages = arrays["block_table"][b, : -(-own // w.page_size)]
+        rows = arrays[name][pages, head].reshape(-1, arrays[name].shape[3])[:own]
+    else:
+        rows = arrays[name][b, head, :own]
+    if w.kv_append:
+        rows = np.concatenate([rows[: own - w.queries[b]], arrays[f"{name}_new"][b, head, : w.queries[b]]])
+    if w.shared_prefix:
+        rows = np.concatenate([arrays[f"{name}_prefix"][0, head, : w.shared_prefix], rows])
+    return np.asarray(rows, np.float64)

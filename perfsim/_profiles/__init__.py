@@ -1,0 +1,1 @@
+"""Fitted constants, what they cover, and a result's basis."""

@@ -1,0 +1,1 @@
+"""What a user asks about: a workload, its settings, and a model."""

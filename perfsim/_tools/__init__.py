@@ -1,0 +1,1 @@
+"""What is built on the pipeline: sweeps, tuning, claims, calibration and charts."""

@@ -1,0 +1,105 @@
+"""Tables of measured cases."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hwspecs.support.errors import InputError, shown
+from hwspecs.support.files import FilePath, beside
+from kernels_ref.problems.workload import RELATIVE_LENGTHS, Workload
+from perfsim._request.case import Settings
+from perfsim._tools.tables import Row, Sheet, parse_settings, plain_number, read_sheet
+
+EXAMPLE = Path(__file__).with_name("example.csv")
+PREDICTED = ("predicted_us", "floor_us", "error_pct", "error")
+
+_FIELDS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
+_KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *PREDICTED)
+_DECIMAL = ("time_us", "scale", "softcap")
+_TEXT = ("dtype", "kv_dtype", "layout", "cache", "timing", "model")
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One row. `fault` says why it cannot be used; `time_us` is None if it was not measured."""
+
+    where: str
+    cells: dict[str, str]
+    suite: str
+    kernel: str
+    hardware: str | None
+    workload: dict[str, Any]
+    config: dict[str, str]
+    time_us: float | None
+    fault: str
+
+
+@dataclass(frozen=True)
+class Cases:
+    columns: list[str]
+    rows: list[Measured]
+
+    @property
+    def unread(self) -> list[str]:
+        """Columns that are only carried along."""
+        return [column for column in self.columns if column not in _KNOWN]
+
+
+Tables = FilePath | Sequence[FilePath]
+
+
+def read_cases(tables: Tables, kernel: str | None = None, hardware: str | None = None) -> Cases:
+    """The rows of some tables. `kernel` and `hardware` stand in for empty cells; "example" is the shipped table."""
+    columns: dict[str, None] = {}
+    rows = []
+    for path in [tables] if isinstance(tables, str) or not isinstance(tables, Sequence) else tables:
+        sheet = read_sheet(EXAMPLE if str(path) == "example" and not Path(path).exists() else path, _KNOWN)
+        if not sheet.rows:
+            raise InputError(f"{path} has a header but no rows. Add a case.")
+        if "kernel" not in sheet.columns and kernel is None:
+            raise InputError(f"{path} has no 'kernel' column. Add one, or give --kernel.")
+        columns |= dict.fromkeys(column for column in sheet.columns if column not in PREDICTED)
+        mark = sheet.decimal_mark(_DECIMAL)
+        rows += [_case(Path(path), row, sheet, mark, kernel, hardware) for row in sheet.rows]
+    return Cases(list(columns), rows)
+
+
+def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, hardware: str | None) -> Measured:
+    cells, faults = dict(row.cells), [row.fault] if row.fault else []
+    for name in (*_FIELDS, "time_us"):
+        if cells.get(name) and name not in _TEXT:
+            try:
+                cells[name] = plain_number(cells[name], mark, sheet.delimiter, whole=name not in _DECIMAL)
+            except InputError as error:
+                faults.append(f"{name}: {error}")
+    config, time = {}, None
+    try:
+        config = parse_settings([cells.get("config", "")], "config")
+        time = _time(cells.get("time_us", ""))
+    except InputError as error:
+        faults.append(str(error))
+    kernel, hardware = cells.get("kernel") or kernel or "", cells.get("hardware") or hardware
+    if not kernel:
+        faults.append("its kernel is empty. Name one.")
+    suite = cells.get("suite") or f"{kernel} on {hardware or 'its home chip'}"
+    workload = {name: cells[name] for name in _FIELDS if cells.get(name)}
+    where, kernel, hardware = (
+        f"{path.name}, row {row.number}",
+        beside(path, kernel),
+        hardware and beside(path, hardware),
+    )
+    return Measured(where, cells, suite, kernel, hardware, workload, config, time, faults[0] if faults else "")
+
+
+def _time(cell: str) -> float | None:
+    if not cell:
+        return None
+    try:
+        time = float(cell)
+    except ValueError:
+        time = math.nan
+    if not 1e-6 < time < 1e15:
+        raise InputError(f"time_us is {shown(cell)}, but should be a positive number of microseconds, or empty.")
+    return time

@@ -1,0 +1,143 @@
+"""Timing PyTorch's attention on the local device, as a table that `validate` and `calibrate` read."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hwspecs.interface import chip_names, load_chip
+from hwspecs.support.errors import InputError, Refusal
+from hwspecs.support.files import FilePath, check_writable, write_text
+from kernels_ref.problems.problem import refuse_fields
+from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields
+from perfsim._pipeline import Progress
+from perfsim._request.case import read_case
+from perfsim._tools.calibration.local_chip import write_local_chip
+from perfsim._tools.explore.grid import Grid, Vary
+from perfsim._tools.tables import csv_text
+
+_COLUMNS = (
+    *("suite", "hardware", "kernel", "batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "head_dim", "head_dim_v"),
+    *("dtype", "kv_dtype", "causal", "timing", "cache", "time_us", "device", "error"),
+)
+_TYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_PASS_S = 0.02
+_MOST_CPU_ELEMENTS = 2**30
+
+
+def measure(
+    workload: WorkloadLike = None,
+    *,
+    out: FilePath,
+    vary: Vary | None = None,
+    hardware: str | None = None,
+    kernel: str | None = None,
+    device: str | None = None,
+    repeats: int = 5,
+    progress: Progress | None = None,
+) -> list[dict[str, Any]]:
+    """Time scaled_dot_product_attention over a grid (default: some decode and prefill shapes), and write `out`.
+
+    `hardware` and `kernel` are what the table says was timed. A device that is no built-in chip gets a
+    starting chip file beside the table.
+    """
+    try:
+        import torch
+    except ImportError:
+        raise InputError("Measuring needs PyTorch, an extra: pip install 'perfsim[measure]'.") from None
+    check_writable(out)
+    if repeats < 1:
+        raise InputError(f"repeats is {repeats}, but should be 1 or more.")
+    device = (device or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    on_gpu = device.startswith("cuda")
+    if not (device == "cpu" or (on_gpu and torch.cuda.is_available())):
+        raise InputError(
+            f"The device '{device}' is not available to PyTorch here. Use cpu, or cuda where there is one."
+        )
+    kernel = kernel or ("fa2" if on_gpu else "flash")  # PyTorch's CUDA kernel is FlashAttention-2
+    shapes = _shapes(kernel, {"dtype": "bf16" if on_gpu else "fp32"} | given_fields(workload), vary, on_gpu)
+    name = torch.cuda.get_device_name(device) if on_gpu else "cpu"
+    if hardware is not None:
+        load_chip(hardware)
+    hardware = hardware or next((chip for chip in chip_names() if chip in name.lower().replace("-", " ").split()), None)
+    if hardware is None:
+        hardware = write_local_chip(torch, device, Path(out).with_name(f"{Path(out).stem}-chip.toml")).name
+
+    rows: list[dict[str, Any]] = []
+    try:
+        for shape in shapes:
+            row = shape.model_dump() | {"hardware": hardware, "kernel": kernel, "timing": "host", "cache": "warm"}
+            row |= {"suite": "measured-" + ("decode" if shape.seq_q == 1 else "prefill"), "device": name}
+            try:
+                row["time_us"] = round(1e6 * _seconds(torch, shape, device, repeats), 3)
+            except (RuntimeError, Refusal) as error:  # out of memory, or a shape that the kernel does not take
+                row["error"] = str(error).strip().partition("\n")[0]
+            rows.append({column: row.get(column) for column in _COLUMNS})
+            if progress:
+                progress(len(rows), len(shapes))
+    finally:  # an interrupt keeps what was measured
+        if rows:
+            write_text(out, csv_text(_COLUMNS, rows))
+    return rows
+
+
+def _shapes(kernel: str, fields: dict[str, Any], vary: Vary | None, on_gpu: bool) -> list[Workload]:
+    grids = [Grid(kernel, None, fields, None, vary)]
+    if not vary and not fields.keys() & {"seq_q", "seq_kv"}:
+        heads = (
+            {}
+            if fields.keys() & {"heads_q", "heads_kv", "model"}
+            else {"heads_q": 32 if on_gpu else 4, "heads_kv": 8 if on_gpu else 2}
+        )
+        lengths, batches = ([512, 2048, 8192], [1, 4, 16, 64]) if on_gpu else ([128, 256, 512], [1, 4])
+        decode = {"batch": batches, "seq_kv": [4 * length for length in lengths]}
+        prefill = {"batch": batches[:2], "causal": [False, True], "seq_q": lengths}
+        free = [{key: own for key, own in axes.items() if key not in fields} for axes in (decode, prefill)]
+        grids = [Grid(kernel, None, heads | fields, None, axes) for axes in free]
+    shapes = []
+    for grid in grids:
+        for key in (key for key in grid.axes if grid.kinds[key] in ("config", "chip", "hardware")):
+            raise InputError(f"Only workload fields can vary in a measurement, and '{key}' is not one.")
+        for labels in grid.labels():
+            point = grid.point(labels)
+            shape = Workload.parse(read_case(point.kernel(), point.workload).fields(), "workload")
+            shape.check()
+            refuse_fields(shape, ("window", "softcap", "page_size", "latent", "shared_prefix", "kv_append"), "measure")
+            if not all(isinstance(n, int) and n for n in (shape.seq_q, shape.seq_kv)):
+                raise Refusal("measure takes one length above 0 for each of seq_q and seq_kv. Use --vary for several.")
+            if shape.dtype != shape.kv_dtype or shape.dtype not in _TYPES:
+                raise Refusal(f"measure needs dtype and kv_dtype equal, and one of {', '.join(_TYPES)}.")
+            shapes.append(shape)
+    return shapes
+
+
+def _seconds(torch: Any, w: Workload, device: str, repeats: int) -> float:
+    """The median over passes of back-to-back calls."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.bias import causal_lower_right
+
+    queries, keys = w.queries[0], w.keys_each[0]
+    sizes = [(w.heads_q, queries, w.head_dim), (w.heads_kv, keys, w.head_dim), (w.heads_kv, keys, w.head_dim_v)]
+    if device == "cpu" and w.batch * sum(map(math.prod, sizes)) > _MOST_CPU_ELEMENTS:
+        raise Refusal(f"Its arrays exceed the limit of {_MOST_CPU_ELEMENTS:,} elements on a CPU.")
+    q, k, v = (torch.randn(w.batch, *size, device=device, dtype=getattr(torch, _TYPES[w.dtype])) for size in sizes)
+    options: dict[str, Any] = {"enable_gqa": w.group > 1, "scale": w.scale}
+    if w.causal and queries > 1:  # PyTorch's own flag aligns the mask top left
+        options |= {"is_causal": True} if queries == keys else {"attn_mask": causal_lower_right(queries, keys)}
+    wait: Callable[[], None] = (lambda: None) if device == "cpu" else lambda: torch.cuda.synchronize(device)
+
+    def run(calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    backends = [SDPBackend.FLASH_ATTENTION, *([SDPBackend.MATH] if device == "cpu" else [])]
+    with torch.inference_mode(), sdpa_kernel(backends):
+        run(1)
+        calls = max(1, int(_PASS_S / run(2)))
+        return statistics.median(run(calls) for _ in range(repeats))

@@ -1,0 +1,161 @@
+"""Predicting a table of cases, and measuring how far off the predictions are."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hwspecs.support.errors import InputError
+from hwspecs.support.files import FilePath, write_text
+from perfsim._pipeline import Progress, simulate
+from perfsim._profiles.profile import ProfileLike, sendable
+from perfsim._results.display import Table, format_settings, format_time
+from perfsim._tools.calibration.cases import PREDICTED, Measured, Tables, read_cases
+from perfsim._tools.tables import csv_text
+from perfsim._tools.workers import each
+
+_WORST_ROWS = 5
+
+
+class Prediction(NamedTuple):
+    case: Measured
+    predicted_us: float | None
+    floor_us: float | None
+    error: str = ""
+
+    @property
+    def error_pct(self) -> float | None:
+        """Above zero where the prediction is too slow."""
+        measured = self.case.time_us
+        return None if self.predicted_us is None or measured is None else 100 * (self.predicted_us / measured - 1)
+
+
+@dataclass(frozen=True)
+class SuiteError:
+    """Absolute errors in percent, over the rows that have both a timing and a prediction."""
+
+    suite: str
+    rows: int
+    mean_pct: float
+    median_pct: float
+    p90_pct: float
+    roofline_mean_pct: float
+
+
+@dataclass(frozen=True, repr=False)
+class Validation:
+    """Predictions in the order of the input."""
+
+    columns: list[str]
+    predictions: list[Prediction]
+    unread_columns: list[str]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The input's cells, then predicted_us, floor_us, error_pct and error."""
+        return [
+            {name: p.case.cells.get(name, "") for name in self.columns} | {name: getattr(p, name) for name in PREDICTED}
+            for p in self.predictions
+        ]
+
+    @property
+    def suites(self) -> list[SuiteError]:
+        return summarize(self.predictions)
+
+    @property
+    def worst(self) -> list[Prediction]:
+        compared = [p for p in self.predictions if p.error_pct is not None]
+        return sorted(compared, key=lambda p: -abs(p.error_pct or 0))[:_WORST_ROWS]
+
+    def save(self, path: FilePath) -> None:
+        write_text(path, csv_text([*self.columns, *PREDICTED], self.rows))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": 1, "suites": [asdict(suite) for suite in self.suites], "rows": self.rows}
+
+    def tables(self) -> list[Table]:
+        found = []
+        if suites := self.suites:
+            rows = [[s.suite, f"{s.rows:,}", *(f"{x:.1f}" for x in list(asdict(s).values())[2:])] for s in suites]
+            found.append(Table(rows, ["suite", "rows", "mean %", "median %", "90th %", "roofline mean %"]))
+            found.append(
+                Table([_line(p) for p in self.worst], ["worst rows", "case", "measured", "predicted", "error"], 2)
+            )
+        elif predicted := [p for p in self.predictions if p.predicted_us is not None]:
+            found.append(
+                Table([_line(p) for p in predicted[:20]], ["row", "case", "measured", "predicted", "error"], 2)
+            )
+        return found
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.text() for table in self.tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self.tables())
+
+
+def validate(
+    tables: Tables,
+    *,
+    kernel: str | None = None,
+    hardware: str | None = None,
+    profile: ProfileLike = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Validation:
+    """Predict each row of some CSV files. A row that cannot be predicted keeps its reason, and the rest go on."""
+    cases = read_cases(tables, kernel, hardware)
+    return Validation(cases.columns, predict_all(cases.rows, profile, jobs, progress), cases.unread)
+
+
+def predict_all(
+    cases: Sequence[Measured], profile: ProfileLike, jobs: int | None, progress: Progress | None = None
+) -> list[Prediction]:
+    found: dict[int, Prediction] = {}
+    for index, prediction in each(partial(predict, sendable(profile)), cases, jobs):
+        found[index] = prediction
+        if progress:
+            progress(len(found), len(cases))
+    return [found[index] for index in range(len(cases))]
+
+
+def predict(profile: ProfileLike, case: Measured) -> Prediction:
+    try:
+        if case.fault:
+            raise InputError(case.fault)
+        result = simulate(case.kernel, case.hardware, case.workload, case.config, profile=profile)
+    except InputError as error:
+        return Prediction(case, None, None, f"{case.where}: {' '.join(str(error).split())}")
+    return Prediction(case, result.time_us, result.floor_us)
+
+
+def summarize(predictions: Sequence[Prediction]) -> list[SuiteError]:
+    errors: dict[str, list[tuple[float, float]]] = {}
+    for p in predictions:
+        if p.error_pct is not None and p.floor_us is not None and p.case.time_us:
+            errors.setdefault(p.case.suite, []).append((abs(p.error_pct), 100 * abs(p.floor_us / p.case.time_us - 1)))
+    suites = []
+    for suite, pairs in errors.items():
+        ours, roofline = np.array(pairs).T
+        median, p90 = np.percentile(ours, [50, 90]).tolist()
+        suites.append(SuiteError(suite, len(pairs), float(ours.mean()), median, p90, float(roofline.mean())))
+    return suites
+
+
+def _line(p: Prediction) -> list[str]:
+    shape: dict[str, str] = {
+        name: p.case.workload[name][:24]
+        for name in ("batch", "heads_q", "heads_kv", "seq_q", "seq_kv")
+        if name in p.case.workload
+    }
+    measured = "" if p.case.time_us is None else format_time(p.case.time_us)
+    error = "" if p.error_pct is None else f"{p.error_pct:+.1f}%"
+    return [
+        p.case.where,
+        f"{p.case.kernel} {format_settings(shape)}",
+        measured,
+        format_time(p.predicted_us or 0),
+        error,
+    ]

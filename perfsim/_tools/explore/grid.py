@@ -1,0 +1,226 @@
+"""A grid over kernels, chips, and any of their workload, config and chip fields."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hwspecs.interface import Chip, ChipLike, chip_data, figures, load_chip
+from hwspecs.support.errors import InputError, shown, suggestion
+from kernels_ref._calls.registry import KernelLike, load_kernel, portable, source_text
+from kernels_ref._kernel import Config, ConfigLike, Kernel
+from kernels_ref.ir.formats import format_name
+from kernels_ref.problems.workload import (
+    RELATIVE_LENGTHS,
+    Workload,
+    WorkloadLike,
+    field_name,
+    given_fields,
+    merge_fields,
+    parse_lengths,
+)
+from perfsim._pipeline import simulate
+from perfsim._profiles.profile import Profile
+from perfsim._request.case import Settings
+from perfsim._results.result import Result
+
+MAX_POINTS = 100_000
+
+Kind = Literal["kernel", "hardware", "workload", "config", "chip"]
+Vary = Mapping[str, Any]
+
+_WORKLOAD_KEYS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One call. `labels` are its values on the grid's axes; `fault` says why its chip cannot be built."""
+
+    labels: dict[str, Any]
+    kernel: Callable[[], Kernel]
+    chip: Chip
+    workload: dict[str, Any]
+    config: dict[str, Any]
+    fault: str
+    identity: str
+
+    def simulate(self, profile: Profile | str | None, **options: Any) -> Result:
+        if self.fault:
+            raise InputError(self.fault)
+        return simulate(self.kernel(), self.chip, self.workload, self.config, profile=profile, **options)
+
+
+class Grid:
+    """Fixed fields, and axes that vary some. Several kernels or chips are axes too."""
+
+    def __init__(
+        self,
+        kernel: KernelLike | Sequence[KernelLike],
+        hardware: ChipLike | Sequence[ChipLike] | None,
+        workload: WorkloadLike,
+        config: ConfigLike,
+        vary: Vary | None,
+        changes: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(vary or {}, Mapping):
+            raise InputError(f"vary is {shown(vary)}, but should map keys to values, as in {{'batch': [1, 2]}}.")
+        varied = {str(key).strip(): _values(key, values) for key, values in (vary or {}).items()}
+        varied = {{"hw": "hardware", "chip": "hardware"}.get(key.lower(), key): own for key, own in varied.items()}
+        self.kernels = _named([load_kernel(own) for own in varied.pop("kernel", None) or _values("kernel", kernel)])
+        chips = varied.pop("hardware", None) or ([] if hardware is None else _values("hardware", hardware))
+        self.chips = _named([load_chip(own, changes) for own in chips])
+        self._homes = {} if chips else {name: load_chip(k.home, changes) for name, k in self.kernels.items()}
+        self.workload = given_fields(workload)
+        self.config = config.model_dump(exclude_unset=True) if isinstance(config, Config) else dict(config or {})
+        self.config = {self._config_key(key): value for key, value in self.config.items()}
+        self.kinds: dict[str, Kind] = {"kernel": "kernel", "hardware": "hardware"}
+        self.axes: dict[str, list[Any]] = {"kernel": list(self.kernels)} | (
+            {"hardware": list(self.chips)} if chips else {}
+        )
+        for given, values in varied.items():
+            key = self.key(given)
+            if key in self.axes:
+                raise InputError(f"'{key}' is varied twice. Give all its values at once.")
+            self.axes[key] = list(dict.fromkeys(self.value(key, value) for value in values))
+        if (count := math.prod(map(len, self.axes.values()))) > MAX_POINTS:
+            raise InputError(
+                f"This grid has {count:,} points or more; the limit is {MAX_POINTS:,}. Split it, or vary less."
+            )
+        self._chips: dict[Any, tuple[Chip, str, str]] = {}
+        self._loaders = {name: (portable(own), _digest(source_text(own))) for name, own in self.kernels.items()}
+
+    @property
+    def all_chips(self) -> list[Chip]:
+        return list((self.chips or self._homes).values())
+
+    def refuse_set_and_varied(self) -> None:
+        for key in self.config.keys() & self.axes.keys():
+            raise InputError(f"'{key}' is both set and varied. Keep one.")
+
+    def key(self, given: str) -> str:
+        """The one spelling of a key that may vary. "hw." before it says that it is the chip's."""
+        name = {"hw": "hardware", "chip": "hardware"}.get(field_name(given), field_name(given))
+        path = given.strip().removeprefix("hw.").removeprefix("chip.")
+        config_keys = {key for own in self.kernels.values() for key in own.config.model_fields}
+        if name in self.kinds:
+            return name
+        if name in _WORKLOAD_KEYS:
+            self.kinds[name] = "workload"
+        elif keys := [key for own in self.kernels.values() if (key := own.key(given)) in own.config.model_fields]:
+            self.kinds[name := keys[0]] = "config"
+        elif path.partition(".")[0].lower() in Chip.model_fields:
+            self.kinds[name := f"hw.{path}" if path in config_keys else path] = "chip"
+        else:
+            known = [*_WORKLOAD_KEYS, *sorted(config_keys), *figures(self.all_chips[0])]
+            raise InputError(f"{shown(given)} is no workload, config or chip field. {suggestion(given, known)}")
+        return name
+
+    def value(self, key: str, given: Any) -> Any:
+        """A value in its one spelling, so that "8k" and 8192 are one point."""
+        if self.kinds[key] == "kernel":
+            return self._label(self.kernels, given, load_kernel)
+        if self.kinds[key] == "hardware":
+            return self._label(self.chips, given, load_chip)
+        if hasattr(given, "tolist"):
+            given = given.tolist()
+        if not isinstance(given, str):
+            return tuple(given) if isinstance(given, list) else given
+        text = given.strip()
+        if key.endswith("dtype"):
+            with suppress(InputError):
+                return format_name(text)
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        for parse in (parse_lengths, float) if key != "model" else ():
+            with suppress(ValueError):
+                if (number := parse(text)) == number and number not in (math.inf, -math.inf):
+                    return number
+        return text if key == "model" or self.kinds[key] == "chip" else text.lower()
+
+    def changes(
+        self, given: Mapping[str, Any], read: Callable[[str, Any], Any] = lambda _, value: value
+    ) -> dict[str, Any]:
+        """A baseline's keys and values in their one spelling. Its kernel comes first, as that may bring other keys."""
+        found = {}
+        for name in sorted(given, key=lambda name: field_name(name) != "kernel"):
+            key = self.key(name)
+            found[key] = self.value(key, read(key, given[name]))
+        return found
+
+    def labels(self) -> list[dict[str, Any]]:
+        """Each point's values, the last axis changing fastest."""
+        return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.axes.values())]
+
+    def point(self, labels: dict[str, Any]) -> Point:
+        own: dict[Kind, dict[str, Any]] = {"workload": {}, "config": {}, "chip": {}, "kernel": {}, "hardware": {}}
+        for key, value in labels.items():
+            own[self.kinds[key]][key] = None if value == "none" and self.kinds[key] == "workload" else value
+        base = self.chips[labels["hardware"]] if "hardware" in labels else self._homes[labels["kernel"]]
+        changes = tuple((key.removeprefix("hw."), value) for key, value in own["chip"].items())
+        if (id(base), changes) not in self._chips:
+            try:
+                chip, fault = load_chip(base, dict(changes)), ""
+            except InputError as error:
+                chip, fault = base, str(error)
+            self._chips[id(base), changes] = chip, fault, _digest([chip_data(chip), fault])
+        chip, fault, chip_digest = self._chips[id(base), changes]
+        workload = {k: v for k, v in merge_fields(self.workload, own["workload"]).items() if v is not None}
+        config, (loader, source) = self.config | own["config"], self._loaders[labels["kernel"]]
+        config = {key: value for key, value in config.items() if value not in (None, "auto")}
+        spelt = {key: _same(value) for key, value in (workload | {f"config.{k}": v for k, v in config.items()}).items()}
+        return Point(
+            labels, loader, chip, workload, config, fault, _digest([labels["kernel"], source, chip_digest, spelt])
+        )
+
+    def _config_key(self, given: str) -> str:
+        for kernel in self.kernels.values():
+            if (key := kernel.key(given)) in kernel.config.model_fields:
+                return str(key)
+        next(iter(self.kernels.values())).settings({given: None})
+        raise AssertionError("the line above refuses the key")
+
+    def _label(self, table: dict[str, Any], given: Any, load: Callable[[Any], Any]) -> str:
+        if given in table.values():
+            return next(str(name) for name, own in table.items() if own == given)
+        if given not in table:
+            found = load(given)
+            table.setdefault(given := found.name, found)
+            if isinstance(found, Kernel):
+                self._loaders[given] = portable(found), _digest(source_text(found))
+                self._homes.setdefault(given, load_chip(found.home))
+        return str(given)
+
+
+def _values(key: object, given: Any) -> list[Any]:
+    if isinstance(given, str):
+        values: list[Any] = [part.strip() for part in given.split(",") if part.strip()]
+    elif isinstance(given, Iterable) and not isinstance(given, Chip | Mapping):
+        values = list(itertools.islice(given, MAX_POINTS + 1))
+    else:
+        values = [given]
+    if not values or (key != "hardware" and any(isinstance(value, dict | set) for value in values)):
+        raise InputError(f"{shown(key)} is given {shown(given)}, but needs one or more plain values, as in 1,2,4.")
+    return values
+
+
+def _named(things: Sequence[Any]) -> dict[str, Any]:
+    """Kernels or chips by name. Different ones of one name are numbered."""
+    table: dict[str, Any] = {}
+    for thing in things:
+        if thing not in table.values():
+            table[f"{thing.name} ({len(table) + 1})" if thing.name in table else thing.name] = thing
+    return table
+
+
+def _same(value: Any) -> str:
+    with suppress(ValueError):
+        return str(parse_lengths(value))
+    return str(value).lower()
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]

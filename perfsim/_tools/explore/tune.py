@@ -1,0 +1,244 @@
+"""Searching a kernel's own config space: everything at the smallest budget, then the leaders in full."""
+
+import hashlib
+import itertools
+import math
+import pickle
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from hwspecs.interface import ChipLike
+from hwspecs.support.errors import InputError, Refusal, unknown
+from kernels_ref._calls.prepare import Schedule, schedule
+from kernels_ref._calls.registry import KernelLike, load_kernel
+from kernels_ref._frontends.tiles.tensors import Blocks, View
+from kernels_ref._kernel import Choices, ConfigLike, Kernel
+from kernels_ref.problems.workload import WorkloadLike, given_fields
+from perfsim._engine.call import play
+from perfsim._engine.launch import FOLDED, SMALLEST, Budget
+from perfsim._engine.recording import record
+from perfsim._pipeline import Progress, fit_for
+from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
+from perfsim._request.case import read_case
+from perfsim._results.display import Table, format_settings, format_time
+from perfsim._results.result import Result
+from perfsim._tools.explore.grid import Grid, Point, Vary
+from perfsim._tools.workers import each
+
+MAX_TRIALS = 50_000
+# The smallest budget is rarely off by more than this, so anything further behind cannot win.
+_CONTENDERS_WITHIN = 1.12
+_MOST_CONTENDERS = 48
+
+
+class Trial(NamedTuple):
+    """A config's times on each shape, a digest of its plans, or else why it is refused."""
+
+    config: dict[str, Any]
+    times_us: tuple[float, ...] = ()
+    plan: str = ""
+    refusal: str = ""
+
+    @property
+    def score(self) -> float:
+        """The geometric mean, which gives short and long shapes an equal say."""
+        return statistics.geometric_mean([time for time in self.times_us if time]) if any(self.times_us) else 0.0
+
+
+class Tuning(list[Result]):
+    """The best results, best first. Each one's `tuning` has its gain, and its keys under the vendor's names."""
+
+    @property
+    def best(self) -> Result:
+        return self[0]
+
+    def table(self) -> Table:
+        rows = []
+        for result in self:
+            about = result.tuning or {}
+            gain = "" if about["speedup"] is None else f"{about['speedup']:.2f}x"
+            vendor = about["vendor_config"] if about["vendor_config"] != about["config"] else {}
+            names = "\n".join(filter(None, (format_settings(about["config"]), format_settings(vendor))))
+            rows.append([str(about["rank"]), names or "the default", result.bound, format_time(about["time_us"]), gain])
+        return Table(rows, ["", "config", "bound by", "time", "over the default"], 3)
+
+    def summary(self) -> str:
+        about = self.best.tuning or {}
+        lines = [
+            f"Tried {about['tried']:,} configs: {about['refused']:,} do not fit or are refused, and "
+            f"{about['merged']:,} have the same plan as another.",
+            f"The default takes {format_time(about['default_time_us'])}."
+            if about["default_time_us"] is not None
+            else "The default is refused.",
+        ]
+        if len(about["times_us"]) > 1:
+            lines.append(f"Times are geometric means over {len(about['times_us'])} shapes.")
+        return "\n".join([*lines, *(f"{key} has no effect here." for key in about["no_effect"])])
+
+    def __repr__(self) -> str:
+        return f"{self.table().text()}\n{self.summary()}"
+
+    def _repr_html_(self) -> str:
+        return self.table().html() + Table([[line, ""] for line in self.summary().splitlines()]).html()
+
+
+def tune(
+    kernel: KernelLike,
+    hardware: ChipLike | None = None,
+    workload: WorkloadLike = None,
+    config: ConfigLike = None,
+    *,
+    vary: Vary | None = None,
+    include: Iterable[str] = (),
+    top: int = 5,
+    jobs: int | None = None,
+    profile: ProfileLike = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Tuning:
+    """The `top` fastest configs. Keys in `config` stay fixed.
+
+    With workload fields in `vary`, one config must serve all those shapes; a config key there gives the
+    values to try. Keys that change the numbers, or that no vendor ships, are tried only if in `include`.
+    """
+    if top < 1:
+        raise InputError(f"top is {top}, but should be 1 or more.")
+    found = load_kernel(kernel)
+    grid = Grid(found, hardware, given_fields(workload) | given_fields(settings), config, vary)
+    grid.refuse_set_and_varied()
+    if len(grid.kernels) > 1 or len(grid.all_chips) > 1:
+        raise InputError("tune takes one kernel and one chip. Run it for each, or compare them with a sweep.")
+    own = {key: grid.axes.pop(key) for key in list(grid.axes) if grid.kinds[key] == "config"}
+    shapes = [grid.point(labels) for labels in grid.labels()]
+    found.configure(grid.config)
+    space = _space(found, shapes, [include] if isinstance(include, str) else include, own)
+    space = {key: values for key, values in space.items() if key not in grid.config}
+    if (count := math.prod(map(len, space.values())) * len(shapes)) > MAX_TRIALS:
+        raise InputError(f"That is {count:,} trials; the limit is {MAX_TRIALS:,}. Fix some keys, or vary fewer shapes.")
+    configs = [{}, *(dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()) if space)]
+
+    def attempt(budget: Budget, tried: Sequence[dict[str, Any]], report: Progress | None) -> list[Trial]:
+        trials = {}
+        for index, trial in each(partial(_trial, shapes, sendable(profile), budget), tried, jobs):
+            trials[index] = trial
+            if report:
+                report(len(trials), len(tried))
+        return [trials[index] for index in range(len(tried))]
+
+    trials = attempt(SMALLEST, configs, progress)
+    distinct: dict[str, Trial] = {}
+    for trial in trials[1:] + trials[:1] if own else trials:
+        if not trial.refusal and (trial.config or not own):
+            distinct.setdefault(trial.plan, trial)
+    if not distinct:
+        raise Refusal(f"None of the {len(trials)} configs tried can run. The first: {trials[bool(own)].refusal}")
+    ranked = sorted(distinct.values(), key=lambda trial: trial.score)
+    close = sum(trial.score <= ranked[0].score * _CONTENDERS_WITHIN for trial in ranked)
+    leaders = [trial.config for trial in ranked[: max(2 * top, min(close, _MOST_CONTENDERS))]]
+    default, *finals = attempt(FOLDED, [{}, *leaders], None)
+    if not (default.refusal or own or any(trial.plan == default.plan for trial in finals)):
+        finals.insert(0, default)
+
+    refused = sum(bool(trial.refusal) for trial in trials)
+    search = {"tried": len(trials), "refused": refused, "merged": len(trials) - refused - len(distinct)}
+    shared = search | {
+        "no_effect": _idle_keys(space, trials),
+        "default_time_us": None if default.refusal else default.score,
+    }
+    best = sorted(finals, key=lambda trial: trial.score)[:top]
+    return Tuning(_result(found, shapes, profile, space, trial, rank, shared) for rank, trial in enumerate(best, 1))
+
+
+def _space(kernel: Kernel, shapes: list[Point], include: Iterable[str], own: Choices) -> dict[str, list[Any]]:
+    space: dict[str, list[Any]] = {}
+    for shape in shapes:
+        for key, values in kernel.choices(kernel.pose(read_case(kernel, shape.workload).fields()), shape.chip).items():
+            space[key] = list(dict.fromkeys([*space.get(key, ()), *values]))
+    for given in include:
+        if (key := kernel.key(given)) not in (*kernel.optional_space, *space):
+            raise unknown(f"optional key of {kernel.name}", given, kernel.optional_space)
+        space[key] = list(kernel.optional_space.get(key) or space[key])
+    return space | {key: list(values) for key, values in own.items()}
+
+
+def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, config: dict[str, Any]) -> Trial:
+    times, digest = [], hashlib.sha256()
+    for shape in shapes:
+        kernel = shape.kernel()
+        if shape.fault:
+            raise InputError(shape.fault)
+        case = read_case(kernel, shape.workload)
+        problem = kernel.pose(case.fields())
+        try:
+            recording = record(schedule(kernel, problem, shape.config | config, shape.chip, advise=False))
+        except Refusal as refusal:
+            return Trial(config, refusal=str(refusal))
+        fit, settings = fit_for(recording, load_profile(profile)), case.settings
+        times.append(1e6 * play(recording, fit.chip, fit.constants, budget, settings.cache, settings.timing).seconds)
+        digest.update(_fingerprint(recording.schedule))
+    return Trial(config, tuple(times), digest.hexdigest())
+
+
+def _fingerprint(planned: Schedule) -> bytes:
+    """Equal for two schedules that do the same things in the same places."""
+    parts: list[Any] = [planned.plan.generation]
+    for scheduled in planned.launches:
+        items = scheduled.launch.items
+        parts += [
+            array.tobytes() for array in (items.task, items.sequence, items.head, items.core) if array is not None
+        ]
+        parts += [scheduled.cores, min(scheduled.resident, -(-len(items) // scheduled.cores)), scheduled.launch.columns]
+        parts += [repr(skeleton.parts) for skeleton in dict.fromkeys(task.skeleton for task in scheduled.tasks)]
+        parts.append(repr([_address(slot) for task in scheduled.tasks for slot in task.slots]))
+    return pickle.dumps(parts)
+
+
+def _address(slot: Any) -> Any:
+    if isinstance(slot, View):
+        return slot.name, *slot._place[1:], *slot._down, *slot._across
+    return (slot._start, slot._stop, slot.size) if isinstance(slot, Blocks) else slot._rank
+
+
+def _idle_keys(space: dict[str, list[Any]], trials: list[Trial]) -> list[str]:
+    """The keys that never change the time, whatever the others are."""
+    idle = []
+    for key in space:
+        groups: dict[str, list[tuple[float, ...]]] = {}
+        for trial in trials[1:]:
+            if not trial.refusal:
+                groups.setdefault(repr(trial.config | {key: None}), []).append(trial.times_us)
+        if any(len(times) > 1 for times in groups.values()) and all(len(set(times)) == 1 for times in groups.values()):
+            idle.append(key)
+    return idle
+
+
+def _result(
+    kernel: Kernel,
+    shapes: list[Point],
+    profile: ProfileLike,
+    keys: Iterable[str],
+    trial: Trial,
+    rank: int,
+    shared: dict[str, Any],
+) -> Result:
+    """The full result on the slowest shape."""
+    shape = shapes[trial.times_us.index(max(trial.times_us))]
+    result = replace(shape, config=shape.config | trial.config).simulate(sendable(profile))
+    # Over several shapes, a key that is left to the plan has no one value.
+    chosen = {key: result.config[key] if len(shapes) == 1 else trial.config.get(key) for key in keys}
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    default = shared["default_time_us"]
+    about = {
+        "rank": rank,
+        "config": chosen,
+        "vendor_config": {kernel.vendor_names.get(k, k): v for k, v in chosen.items()},
+    }
+    about |= {
+        "time_us": trial.score,
+        "times_us": list(trial.times_us),
+        "speedup": default / trial.score if default else None,
+    }
+    return result.model_copy(update={"tuning": about | shared})
