@@ -1,109 +1,130 @@
-"""How closely folded mode keeps to exact mode, on seeded random shapes over every chip family.
+"""How closely the default mode keeps to exact mode, on seeded random shapes over every kernel and chip family.
 
-python benchmarks/folding.py [CASES]
+python benchmarks/folding.py [SHAPES [SEED]]
 """
 
+import itertools
 import random
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hwspecs import InputError, load_chip
-from kernels_ref import load_kernel
-from kernels_ref._calls.prepare import schedule
-from perfsim._engine.call import Call, play
-from perfsim._engine.launch import EXACT, FOLDED
-from perfsim._engine.recording import record
-from perfsim._pipeline import fit_for
+from kernels_ref import kernel_names
+from kernels_ref.interface import prepare
+from perfsim._folding.budget import DEFAULT, EXACT
+from perfsim._pipeline import play, record
 from perfsim._profiles.profile import load_profile
+from perfsim._request.case import Settings
 
-KERNELS = {
-    "h100": ("flash", "fa3", "flashinfer"),
-    "wormhole-n150": ("flash", "tt-decode", "tt-prefill"),
-    "mi300x": ("flash", "flash", "aiter-v3"),
-    "a100": ("flash", "fa2"),
-    "ascend-910b": ("flash",),
-    "blackhole-p100a": ("flash", "tt-decode", "tt-prefill"),
-    "kunpeng-lx2": ("flash",),
-    "apple-m4": ("flash",),
-    "l40s": ("flash", "fa2"),
+NVIDIA, TENSTORRENT = ("h100", "a100", "l40s"), ("wormhole-n150", "blackhole-p100a")
+EVERY = (*NVIDIA, *TENSTORRENT, "mi300x", "mi300x", "ascend-910b", "kunpeng-lx2", "apple-m4")
+CHIPS = dict.fromkeys(kernel_names(), EVERY) | {
+    **dict.fromkeys(("fa2", "flashinfer"), NVIDIA),
+    **dict.fromkeys(("fa3", "flashmla"), ("h100", "h20")),
+    **dict.fromkeys(("tt-decode", "tt-prefill"), TENSTORRENT),
+    **dict.fromkeys(("moonmath", "aiter-v3"), ("mi300x",)),
+    "typhoon-mla": ("ascend-910b", "h100"),
+    "mqa-logits": ("kunpeng-lx2", "h100", "apple-m4"),
 }
+# `flash` runs on every chip and takes every field, so it is drawn most.
+KERNELS = [*CHIPS, "flash", "flash", "flash", "fa2", "fa3"]
 
 
 class Gap(NamedTuple):
-    """Folded against exact, as shares."""
+    """The default against exact mode, as shares."""
 
+    kernel: str
+    chip: str
     time: float
     dram: float
-    dram_of_requested: float
-    cached: bool
+    stated: float
+    skipped: float
     case: str
 
 
-def random_workload(draw: random.Random, kernel: str) -> dict[str, Any]:
-    heads_kv = draw.choice([1, 2, 4, 8])
-    fields = {"heads_kv": heads_kv, "heads_q": heads_kv * draw.choice([1, 2, 4, 8]), "head_dim": draw.choice([64, 128])}
-    if kernel == "tt-decode" or (kernel not in ("tt-prefill", "aiter-v3") and draw.random() < 0.5):
-        batch, keys = draw.choice([1, 4, 16, 50, 200]), int(2 ** draw.uniform(8, 16))
-        ragged = [draw.randint(keys // 8, keys) for _ in range(batch)]
-        fields |= {"batch": batch, "seq_kv": ragged if draw.random() < 0.3 else keys}
-        fields |= {"shared_prefix": keys // 8} if draw.random() < 0.15 else {}
-    else:
-        fields |= {
-            "batch": draw.choice([1, 2, 5]),
-            "seq_q": int(2 ** draw.uniform(8, 13)),
-            "causal": draw.random() < 0.6,
-        }
-    fields |= {"window": draw.choice([256, 1024])} if draw.random() < 0.15 else {}
-    return fields | ({"page_size": 64} if draw.random() < 0.2 else {})
+def random_workload(draw: random.Random, kernel: str, cache_bytes: float) -> dict[str, Any]:
+    heads_kv, group = draw.choice([1, 2, 4, 8]), draw.choice([1, 1, 2, 4, 8])
+    fields: dict[str, Any] = {"heads_kv": heads_kv, "heads_q": heads_kv * group, "head_dim": draw.choice([64, 128])}
+    if kernel in ("flashmla", "typhoon-mla", "mqa-logits"):
+        fields, heads_kv = {"heads_q": draw.choice([16, 64, 128])}, 2
+    elif kernel in ("moonmath", "aiter-v3"):
+        fields |= {"head_dim": 128, "heads_kv": heads_kv * group if kernel == "moonmath" else heads_kv}
+    plain = kernel in ("moonmath", "aiter-v3", "mqa-logits")
+    prefills = kernel in ("tt-prefill", "moonmath", "aiter-v3")
+    decodes = kernel in ("tt-decode", "moa-decode", "flashmla", "typhoon-mla") or (not prefills and draw.random() < 0.5)
+
+    batch, length = int(2 ** draw.uniform(0, 10 if decodes else 5)), int(2 ** draw.uniform(8, 18 if decodes else 16))
+    if cache_bytes and draw.random() < 0.25:  # K and V of the call, or of one head, about fill the cache
+        length = max(64, int(draw.uniform(0.3, 1.3) * cache_bytes / 512 / draw.choice([1, batch * heads_kv])))
+    ragged = [draw.randint(length // 2, length) for _ in range(batch)]
+    fields |= {"batch": batch, "seq_kv" if decodes else "seq_q": ragged if draw.random() < 0.25 else length}
+    if not decodes and kernel != "moonmath":
+        fields["causal"] = kernel == "mqa-logits" or draw.random() < 0.6
+    if not plain and decodes and draw.random() < 0.35:
+        fields["shared_prefix"] = int(length // 2 * draw.uniform(0.2, 1))
+    if not plain and draw.random() < 0.15:
+        fields["window"] = draw.choice([256, 1024, 4096])
+    return fields | ({"page_size": draw.choice([16, 64])} if draw.random() < 0.25 else {})
 
 
-def gaps(count: int, seed: int = 0, most_steps: int = 40_000) -> Iterator[Gap]:
-    """Only shapes that are too large to be played step by step anyway."""
-    draw = random.Random(seed)
-    for number in range(count):
-        chip = load_chip(list(KERNELS)[number % len(KERNELS)])
-        while True:
-            kernel = load_kernel(draw.choice(KERNELS[chip.name]))
-            workload, cache = random_workload(draw, kernel.name), draw.choice(["cold", "cold", "warm"])
-            config = {"pack_gqa": False} if kernel.name == "flash" and draw.random() < 0.3 else {}
-            config = {"tile_q": 128, "tile_kv": 128} if kernel.name == "tt-prefill" else config
-            try:
-                recording = record(schedule(kernel, kernel.pose(workload), config, chip, advise=False))
-            except InputError:
-                continue
-            if FOLDED.exact_steps < max(launch.steps for launch in recording.launches) and recording.steps < most_steps:
-                break
-        fit = fit_for(recording, load_profile(None))
-        folded, exact = (play(recording, fit.chip, fit.constants, budget, cache) for budget in (FOLDED, EXACT))
-        written = sum(launch.counts.written.total() for launch in recording.launches)
-        difference = _reads(folded, -1) - _reads(exact, -1)
-        shown = {key: "ragged" if isinstance(value, list) else value for key, value in workload.items()}
-        yield Gap(
-            folded.seconds / exact.seconds - 1,
-            difference / (_reads(exact, -1) + written),
-            difference / (_reads(exact, 0) + written),
-            bool(chip.caches),
-            f"{kernel.name} {chip.name} {shown} {config} {cache}",
-        )
+def gap(kernel: str, seed: int, most_steps: int) -> Gap | None:
+    """One random shape, if it is one that the default mode takes a shortcut on, with a budget that is too small."""
+    draw = random.Random(f"{kernel} {seed}")
+    chip = load_chip(draw.choice(CHIPS[kernel]))
+    workload = random_workload(draw, kernel, max((cache.capacity for cache in chip.caches.values()), default=0))
+    config: dict[str, Any] = {"pack_gqa": False} if kernel == "flash" and draw.random() < 0.3 else {}
+    config |= {"tile_q": 128, "tile_kv": 128} if kernel == "tt-prefill" and draw.random() < 0.7 else {}
+    settings = Settings.parse({"cache": draw.choice(["cold", "cold", "warm"])})
+    queries = np.max(workload.get("seq_q", 1))
+    if workload["batch"] * workload["heads_q"] * queries * queries > 2**16 * most_steps:
+        return None
+    try:
+        call = prepare(kernel, chip, workload, config, advise=False)
+    except InputError:
+        return None
+    if not most_steps / 100 < call.operations / 10 < most_steps or len(call.launches) > 40:
+        return None
+    steps = max(launch.steps for launch in record(call).launches)
+    budget = replace(DEFAULT, steps=min(DEFAULT.steps, steps / draw.uniform(2, 20)))
+    folded = play(call, load_profile(None), settings, budget).timed
+    if not folded.skipped_share:
+        return None
+    exact = play(call, load_profile(None), settings, EXACT).timed
+    written = sum(counts.written.total() for counts in call.counts)
+    ours, theirs = (written + sum(r[-1] for own in t.launches for r in own.reads.values()) for t in (folded, exact))
+    shown = {key: f"up to {max(value)}" if isinstance(value, list) else value for key, value in workload.items()}
+    case = f"{seed}: {shown} {config} {settings.cache}"
+    return Gap(
+        kernel,
+        chip.name,
+        folded.seconds / exact.seconds - 1,
+        ours / theirs - 1,
+        folded.error,
+        folded.skipped_share,
+        case,
+    )
 
 
-def _reads(call: Call, level: int) -> float:
-    return sum(reach[level] for launch in call.launches for reach in launch.reads.values())
+def gaps(count: int, seed: int = 0, most_steps: int = 3_000_000) -> Iterator[Gap]:
+    """Kernels take turns, and each draws until it has a shape with a shortcut."""
+    seeds = itertools.count(seed * 1_000_000)
+    for kernel in itertools.islice(itertools.cycle(KERNELS), count):
+        yield next(filter(None, (gap(kernel, number, most_steps) for number in seeds)))
 
 
 def main() -> None:
-    found = list(gaps(int(sys.argv[1]) if len(sys.argv) > 1 else 270))
-    print(f"{len(found)} shapes; absolute error in percent: median, 90th percentile, worst")
-    for title, errors in {
-        "time": [gap.time for gap in found],
-        "DRAM bytes, no cache": [gap.dram for gap in found if not gap.cached],
-        "DRAM bytes, behind a cache": [gap.dram for gap in found if gap.cached],
-        "the same, of requested bytes": [gap.dram_of_requested for gap in found if gap.cached],
-    }.items():
-        print(f"{title:30}", *(f"{value:6.2f}" for value in np.percentile(100 * np.abs(errors), [50, 90, 100])))
+    found = list(gaps(*map(int, sys.argv[1:3] or [360])))
+    print(f"{len(found)} shapes; in percent: median, 90th percentile, worst")
+    for title, field in {"time": "time", "DRAM bytes": "dram", "stated error": "stated", "skipped": "skipped"}.items():
+        values = 100 * np.abs([getattr(own, field) for own in found])
+        print(f"{title:15}", *(f"{value:6.2f}" for value in np.percentile(values, [50, 90, 100])))
+    print(f"The stated error covers the real one in {np.mean([abs(g.time) <= g.stated for g in found]):.1%}.")
+    for field in ("time", "dram"):
+        print(f"Worst in {field}:", max(found, key=lambda own: abs(getattr(own, field))))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hwspecs._schema.chip import Chip
+from hwspecs._schema.features import with_features
 from hwspecs.support.errors import InputError, shown, unknown
 from hwspecs.support.files import FilePath, check_version, read_table, write_text
 
@@ -25,7 +26,7 @@ _SPELLINGS = {
     "kunpeng": "kunpeng-lx2",
     "m4": "apple-m4",
 }
-_LABELS = ("schema", "name", "description", "sibling", "sources", "pinned")
+_LABELS = ("schema", "name", "description", "sibling", "same_cores", "sources", "pinned")
 _MAX_BASES = 8
 
 ChipLike = Chip | FilePath | Mapping[str, Any]
@@ -33,7 +34,7 @@ ChipLike = Chip | FilePath | Mapping[str, Any]
 
 def chip_names() -> list[str]:
     """The names of the built-in chips."""
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return list(_names())
 
 
 def load_chip(chip: ChipLike, changes: Mapping[str, object] | None = None) -> Chip:
@@ -47,14 +48,21 @@ def load_chip(chip: ChipLike, changes: Mapping[str, object] | None = None) -> Ch
         found = chip if isinstance(chip, Chip) else _find(str(chip), Path(), 0)
     if changes:
         found = _derived(found, _nested(changes), f"Changing {found.name}")
-    if found.sibling is not None and found.sibling not in chip_names():
-        raise InputError(f"{found.name}: sibling: {unknown('built-in chip', found.sibling, chip_names())}")
+    for key, relative in (("sibling", found.sibling), ("same_cores", found.same_cores)):
+        if relative is not None and relative not in chip_names():
+            raise InputError(f"{found.name}: {key}: {unknown('built-in chip', relative, chip_names())}")
     return found
 
 
 def chip_data(chip: Chip) -> dict[str, Any]:
     """A chip as the keys and values of its file."""
     return chip.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def saved_chip(data: Mapping[str, Any], where: str) -> Chip:
+    """The chip that `chip_data` gave these keys and values for, in this version or an earlier one."""
+    chip = Chip.parse(data, where)
+    return chip if "features" in data else with_features(chip)
 
 
 def figures(chip: Chip) -> dict[str, Any]:
@@ -90,6 +98,11 @@ def chip_schema() -> dict[str, Any]:
     return schema
 
 
+@cache
+def _names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
 def _find(name: str, folder: Path, depth: int) -> Chip:
     plain = re.sub(r"[\s_]+", "-", name.strip().lower())
     plain = re.sub(r"^(nvidia|amd|tenstorrent|huawei)-|-sxm\d?$", "", plain)
@@ -116,7 +129,7 @@ def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -
     data.pop("$schema", None)
     check_version(data, 1, path)
     if "base" not in data:
-        return _pin_departures(Chip.parse(data, path))
+        return _pin_departures(saved_chip(data, path))
     base = data.pop("base")
     if not isinstance(base, str):
         raise InputError(f"{path}: base is {shown(base)}, but should be a chip's name or file.")
@@ -141,6 +154,7 @@ def _derived(base: Chip, changes: dict[str, Any], where: str) -> Chip:
             {"basis": "assumed", "cite": "set by the user", "figures": changed},
         ]
     chip = Chip.parse(data, where)
+    chip = chip if "features" in changes else with_features(chip, base)
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
 
 
@@ -149,6 +163,8 @@ def _pin_departures(chip: Chip) -> Chip:
     origin = next((name for name in (chip.name, chip.sibling) if name in chip_names()), None)
     if origin is None:
         return chip
+    unwritten = {"cluster", "same_cores"} - chip.model_fields_set  # as in every file of version 0.1
+    chip = chip.model_copy(update={key: getattr(_built_in(origin), key) for key in unwritten})
     theirs = figures(_built_in(origin))
     changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})

@@ -13,6 +13,7 @@ from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task
 from kernels_ref._kernel import Config, Kernel
 from kernels_ref._library.softmax import Softmax, Style, Sweep, deliver
 from kernels_ref._library.tiling import Tiling
+from kernels_ref._marks import Generation, Mark
 from kernels_ref.ir.errors import Deadlock, KernelError
 from kernels_ref.ir.formats import quantize
 from kernels_ref.problems.attention import Attention
@@ -28,11 +29,13 @@ __all__ = [
     "Core",
     "Deadlock",
     "Execution",
+    "Generation",
     "InputError",
     "Items",
     "Kernel",
     "KernelError",
     "Launch",
+    "Mark",
     "Mask",
     "Peer",
     "Plan",

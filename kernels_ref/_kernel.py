@@ -11,11 +11,12 @@ from hwspecs.support.errors import InputError, shown, suggestion
 from hwspecs.support.records import Model
 from kernels_ref._frontends.tiles.skeleton import source_of
 from kernels_ref._frontends.tiles.work import Plan
+from kernels_ref._marks import Generation, Mark
 from kernels_ref.ir.errors import KernelError, blamed
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.problem import Problem
-from kernels_ref.problems.workload import Whole, Workload, WorkloadLike, field_name, given_fields, merge_fields
+from kernels_ref.problems.workload import Whole, WorkloadLike, field_name, given_fields, merge_fields
 
 # The types of the keys that mean the same in every kernel.
 TileSize = Annotated[Whole, Field(ge=1, le=65_536)]
@@ -64,11 +65,15 @@ class Kernel:
     """For a portable kernel: a problem's config when only its output is wanted, and no chip or config is given."""
     backends: Mapping[str, Callable[[Any, dict[str, Array]], Array]] = field(default_factory=dict)
     """Other ways than NumPy to compute the output from a problem and its arrays."""
+    marks: Mapping[str, Mark] = field(default_factory=dict)
+    """The marks that its own bodies leave."""
+    generations: Mapping[str, Generation] = field(default_factory=dict)
+    """For each name under which a profile keeps its constants: which are fitted, and whose stand in for them."""
 
     def pose(self, workload: WorkloadLike) -> Problem:
         """The problem that a workload sets this kernel."""
         fields = merge_fields(self.problem.defaults, self.defaults, given_fields(workload))
-        return self.problem(Workload.parse(fields, "workload"))
+        return self.problem(self.problem.workload_type.parse(fields, "workload"))
 
     def key(self, given: object) -> str:
         """A config key in its one spelling, which need not be one that this kernel has."""
@@ -88,7 +93,11 @@ class Kernel:
         for given, value in (config or {}).items():
             key, keys = self.key(given), self.config.model_fields
             if key not in keys:
-                hint = "It is a workload field." if key in Workload.model_fields else suggestion(key, keys)
+                hint = (
+                    "It is a workload field."
+                    if key in self.problem.workload_type.model_fields
+                    else suggestion(key, keys)
+                )
                 raise InputError(f"{self.name} has no config key {shown(given)}. {hint}")
             if key in settings:
                 spellings = " and ".join(shown(other) for other in config or {} if self.key(other) == key)

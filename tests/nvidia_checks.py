@@ -2,19 +2,17 @@
 
 import numpy as np
 import pytest
+from calls import checked_output
 
-from hwspecs._catalog import load_chip
-from kernels_ref import execute, load_kernel
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
-from kernels_ref.ir.counts import count
+from kernels_ref import execute
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 OTHER_CHIPS = ["a100", "h100", "h20", "l40s", "mi300x", "wormhole-n150", "ascend-910b", "apple-m4"]
 
 
 def planned(name, workload, config=None, chip=None):
-    kernel = load_kernel(name)
-    return schedule(kernel, kernel.pose(workload), config, load_chip(chip or kernel.home))
+    return prepare(name, chip, workload, config)
 
 
 def counted(s):
@@ -22,11 +20,11 @@ def counted(s):
 
 
 def names(s):
-    return [scheduled.launch.name for scheduled in s.launches]
+    return [scheduled.launch.name for scheduled in s.placed]
 
 
 def main_launch(s):
-    return s.launches[names(s).index("attention")]
+    return s.placed[names(s).index("attention")]
 
 
 def tiles(s):
@@ -43,11 +41,7 @@ def order(s):
 def assert_sound(name, workload, config=None, chip=None):
     """The output is the oracle's, no loop is unrolled, and the resolved config gives the same plan."""
     s = planned(name, workload, config, chip)
-    arrays = s.problem.generate(0)
-    output, watched = compute(s, arrays, watch=True)
-    check = s.problem.check(arrays, output)
-    assert check.passed, check
-    assert not any(task.skeleton.unrolled_because for launch in watched.launches for task in launch.tasks)
+    checked_output(s)
     assert None not in s.config.values()
     again = planned(name, workload, s.config, chip)
     assert (again.config, again.plan.facts, names(again)) == (s.config, s.plan.facts, names(s))

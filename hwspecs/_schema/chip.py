@@ -25,7 +25,8 @@ MAX_CORES = 16_384
 OPERATIONS = ("matmul", "alu", "exp")
 NUMBER_TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bfp8", "bfp4")
 
-Space = Literal["scratch", "registers"]
+SPACES = ("scratch", "registers")
+Feature = Literal["warps", "warpgroups", "outer-products", "circular-buffers"]
 Count = Annotated[int, Field(ge=1, le=MAX_CORES)]
 Shape = tuple[Count, Count, Count]
 
@@ -33,7 +34,7 @@ Shape = tuple[Count, Count, Count]
 class Memory(Model):
     """A memory inside each core. Tiles of a space share all the memories that hold that space."""
 
-    holds: Space | None = None
+    holds: str | None = Field(None, description="A memory space: scratch, registers, or one of the chip's own")
     capacity: Bytes
     reserved: SpareBytes = Field(0.0, description="Taken by firmware or the runtime")
     bandwidth: BytesPerCycle | None = Field(None, description="For reading matmul operands")
@@ -78,6 +79,8 @@ class Port(Model):
     bandwidth: BytesPerCycle
     miss_bandwidth: BytesPerCycle | None = Field(None, description="For loads from DRAM, if that is lower")
     request: Cycles = Field(0.0, description="To ask for one DRAM page")
+    lookup: Cycles = Field(1.0, description="To follow one entry of an index table, such as a block table")
+    message_trips: float = Field(2.0, ge=0, le=20, description="Latencies for a message through memory: data and flag")
     handover: BytesPerCycle | None = Field(None, description="Between units that share no memory")
 
 
@@ -89,6 +92,7 @@ class Cache(Model):
     latency: Cycles
     domains: Count = 1
     usable: Share = Field(0.75, description="The share of the capacity within which reuse always hits")
+    fade: float = Field(2.0, ge=1, le=100, description="Reuse never hits beyond this many times `usable`")
     flushed: bool = Field(False, description="Emptied between launches")
 
 
@@ -137,11 +141,18 @@ class Chip(Model):
     name: str = Field(min_length=1, max_length=100)
     description: str = ""
     sibling: str | None = Field(None, description="The chip whose fitted constants stand in for its own")
+    same_cores: str | None = Field(None, description="A chip whose kernels' constants serve here, but not its figures")
+    features: tuple[Feature, ...] = Field((), description="What plans may ask for; by default, what the figures imply")
     cores: Count
+    cluster: Count = Field(1, description="The most cores whose work items can start as one group")
     resident: int = Field(1, ge=1, le=32, description="The most work items on one core at once")
     dispatch_domains: Count = Field(1, description="Work item i may only run in domain i mod this")
+    deal_within: float = Field(
+        0.15, ge=0, description="Items whose lengths differ by at most this share are dealt round"
+    )
+    exposed: float = Field(0.5, ge=0, le=1, description="What overlap leaves of the less busy units' time, if unfitted")
     clock: Hertz = Field(description="The highest")
-    clock_droop: Droop = Field(0.0, description="How the clock period grows with matrix load")
+    clock_droop: Droop = Field(0.0, description="How the clock period grows with matrix load, in 16-bit FLOPs")
     memories: dict[str, Memory]
     units: dict[str, Unit]
     port: Port
@@ -170,17 +181,40 @@ class Chip(Model):
             raise ValueError(f"{self.cores} cores exceed the NoC's {places} places. Add noc.columns or noc.rows.")
         return self
 
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+    @property
+    def spaces(self) -> tuple[str, ...]:
+        """The memory spaces that tiles may be put in."""
+        return tuple(dict.fromkeys([*SPACES, *(memory.holds for memory in self.memories.values() if memory.holds)]))
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether the matrix and vector units share no memory, so that tiles cross through global memory."""
+        reach = {unit.kind: set(unit.reaches) for unit in self.units.values()}
+        return len(reach) == 2 and all(reach.values()) and not set.intersection(*reach.values())
+
     def rate(self, operation: str, format: str = "", mode: str = "") -> Rate:
-        """The most specific rate that any unit has for an operation on a number format in a mode."""
-        for key in (
-            f"{operation}/{format}/{mode}",
-            f"{operation}/{mode}",
-            f"{operation}/{format}",
-            operation,
-        ):
+        """The most specific rate that any unit has for an operation on a number format in a mode.
+
+        A rate for a mode alone is that of bf16. A type that the unit runs faster keeps its lead in the mode, one
+        that it runs slower keeps its own limit, and one that it does not run goes to another unit.
+        """
+        for key in (f"{operation}/{format}/{mode}", f"{operation}/{mode}", f"{operation}/{format}", operation):
             for name, unit in self.units.items():
-                if key in unit.rates:
-                    return Rate(name, unit.rates[key], unit.mode_shapes.get(mode, unit.shape))
+                if key not in unit.rates:
+                    continue
+                rate = unit.rates[key]
+                if key == f"{operation}/{mode}" and format:
+                    own, usual = (
+                        unit.rates.get(f"{operation}/{f}", unit.rates.get(operation)) for f in (format, "bf16")
+                    )
+                    if usual and not own:
+                        continue
+                    if usual and own and own != usual:
+                        rate = rate * own / usual if own > usual else min(rate, own)
+                return Rate(name, rate, unit.mode_shapes.get(mode, unit.shape))
         raise Refusal(f"{self.name} has no unit for '{operation}'. {suggestion(operation, OPERATIONS)}")
 
     def peak_flops(self, format: str = "bf16", mode: str = "") -> float:
@@ -188,16 +222,16 @@ class Chip(Model):
         rate = self.rate("matmul", format, mode)
         return rate.per_cycle * self.clock * -(-self.cores // self.units[rate.unit].shared_by)
 
-    def home(self, space: Space) -> Space:
+    def home(self, space: str) -> str:
         """Where tiles of a space live: a chip with no register file for tiles keeps them in its scratchpad."""
         return space if any(memory.holds == space for memory in self.memories.values()) else "scratch"
 
-    def capacity(self, space: Space) -> float:
+    def capacity(self, space: str) -> float:
         """The bytes of one core that tiles of a space may use."""
         home = self.home(space)
         return sum(m.capacity - m.reserved for m in self.memories.values() if m.holds == home)
 
-    def memory_name(self, space: Space) -> str:
+    def memory_name(self, space: str) -> str:
         """The vendor's name for a space, such as "LDS"."""
         home = self.home(space)
         return " + ".join(name for name, memory in self.memories.items() if memory.holds == home)

@@ -1,6 +1,7 @@
 """A network on chip: two one-way tori over a floor plan, with dimension-ordered routing."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -48,15 +49,11 @@ class Noc(Model):
 
     def route(self, network: Network, source: Position, target: Position) -> list[Link]:
         """The links that a packet crosses. Links are one-way, so going back is nearly a lap."""
-        rule = self.reads if network == "reads" else self.writes
         links: list[Link] = []
         here = source
-        for move in (rule[:2], rule[2:]):
-            axis = "xy".index(move[1])
-            while here[axis] != target[axis]:
-                there = self._neighbour(here, move)
-                links.append((network, here, there))
-                here = there
+        for axis in getattr(self, network)[1::2]:
+            while here["xy".index(axis)] != target["xy".index(axis)]:
+                links.append((network, here, here := self.neighbour(network, here, axis)))
         return links
 
     def graph(self) -> "networkx.MultiDiGraph[Position]":
@@ -67,13 +64,13 @@ class Noc(Model):
         for here in ((x, y) for x in range(self.size[0]) for y in range(self.size[1])):
             is_core = here[0] in self.columns and here[1] in self.rows
             graph.add_node(here, kind="dram" if here in self.banks else "core" if is_core else "router")
-            for network, rule in (("reads", self.reads), ("writes", self.writes)):
-                for move in (rule[:2], rule[2:]):
-                    graph.add_edge(here, self._neighbour(here, move), key=network, bytes_per_cycle=self.link)
+            for network, axis in product(get_args(Network), "xy"):
+                graph.add_edge(here, self.neighbour(network, here, axis), key=network, bytes_per_cycle=self.link)
         return graph
 
-    def _neighbour(self, here: Position, move: str) -> Position:
-        step = 1 if move[0] == "+" else -1
-        if move[1] == "x":
+    def neighbour(self, network: Network, here: Position, axis: str) -> Position:
+        """The next router along "x" or "y"."""
+        step = 1 if f"+{axis}" in getattr(self, network) else -1
+        if axis == "x":
             return (here[0] + step) % self.size[0], here[1]
         return here[0], (here[1] + step) % self.size[1]

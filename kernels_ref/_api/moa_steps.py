@@ -8,10 +8,8 @@ from numpy.typing import ArrayLike
 
 from hwspecs.interface import ChipLike, load_chip
 from hwspecs.support.errors import InputError, Refusal, shown
-from kernels_ref._calls.arrays import pose
 from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
-from kernels_ref._calls.registry import load_kernel
+from kernels_ref._calls.prepare import prepare
 from kernels_ref._kernel import ConfigLike
 from kernels_ref.ir.counts import count
 from kernels_ref.ir.formats import Array
@@ -108,8 +106,8 @@ def decode_steps(
     if cache is None:
         cache = KVCache(max(1, len(k)), k.shape[-1], v.shape[-1], heads=k.shape[1] if k.ndim == 3 else 1)
     cache._reserve(len(q))
-    kernel = load_kernel("moa-decode")
-    chip = load_chip(hardware or kernel.home)
+    workload = {"dtype": "fp32", "kv_dtype": "fp32", "scale": scale}
+    chip = None if hardware is None else load_chip(hardware)
 
     steps = []
     for token in zip(q, k, v, strict=True):
@@ -118,10 +116,9 @@ def decode_steps(
         inputs |= {
             n: np.atleast_2d(rows)[None, :, None] for n, rows in zip(("q", "k_new", "v_new"), token, strict=True)
         }
-        problem, arrays = pose(kernel, {"dtype": "fp32", "kv_dtype": "fp32", "scale": scale}, inputs)
-        output, ran = compute(schedule(kernel, problem, config, chip), arrays, watch=True)
+        outputs, ran = compute(prepare("moa-decode", chip, workload, config, inputs=inputs), watch=True)
         cache.append(*token[1:])  # a kernel leaves its caller's arrays as they were
-        append, attention = count(ran.launches[0], chip=chip), count(*ran.launches[1:], chip=chip)
-        output = output.reshape(*q.shape[1:-1], -1)
+        append, attention = ran.counts[0], count(*ran.launches[1:], chip=ran.chip)
+        output = outputs["out"].reshape(*q.shape[1:-1], -1)
         steps.append(Step(length, output, append.written.total(), dict(attention.read), dict(attention.written)))
     return steps

@@ -25,6 +25,8 @@ _UNSHAPED = ("kv_dtype", "causal", "window", "scale", "softcap", "layout", "late
 # NumPy's file format has no name for these types: it keeps their bytes, and they are told apart by size.
 _UNNAMED = {2: FORMATS["bf16"], 1: FORMATS["fp8"]}
 
+Inputs = Mapping[str, Any] | FilePath | None
+
 
 def read_arrays(path: FilePath) -> Arrays:
     """The arrays of an .npz file. Pickled objects are refused, never loaded."""
@@ -110,7 +112,7 @@ def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | Fil
     found = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
     arrays = {str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None}
     given = ({} if isinstance(inputs, Mapping) else _saved_fields(inputs)) | given_fields(workload)
-    typed = Workload.parse(given, "workload").given()
+    typed = kernel.problem.workload_type.parse(given, "workload").given()
     # Plain float32 is how files usually carry a narrower type, so a kernel's own type comes first.
     carried = {f: kernel.defaults[f] for f in ("dtype", "kv_dtype") if f in kernel.defaults}
     if not isinstance(inputs, Mapping) and "dtype" not in typed:
@@ -124,7 +126,7 @@ def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | Fil
         if (np.shape(theirs) not in ((), np.shape(ours)) and np.shape(ours)) or np.any(np.not_equal(theirs, ours)):
             raise InputError(f"{name} is given as {shown(theirs)}, but the arrays say {shown(ours)}. Leave it out.")
     specs = problem.arrays()
-    for name in arrays.keys() - specs.keys() - {"out"}:
+    for name in arrays.keys() - specs.keys() - problem.outputs.keys():
         raise InputError(f"{kernel.name} takes no array called {shown(name)} here. {suggestion(name, specs)}")
     for name, spec in specs.items():
         if name in arrays and spec.format == "int" and arrays[name].dtype.kind not in "iu":
@@ -140,7 +142,8 @@ def generate(problem: Problem, seed: int) -> Arrays:
     """Random inputs for a problem, if they fit in memory."""
     if not isinstance(seed, int) or seed < 0:
         raise InputError(f"The seed is {shown(seed)}, but should be a whole number from 0 up.")
-    elements = sum(math.prod(spec.shape) for spec in problem.arrays().values()) + math.prod(problem.output_shape)
+    shapes = [spec.shape for spec in problem.arrays().values()] + [out.shape for out in problem.outputs.values()]
+    elements = sum(map(math.prod, shapes))
     if elements > MAX_ELEMENTS:
         raise Refusal(
             f"The arrays would take {format_bytes(4 * elements)}; the limit for computing values is "

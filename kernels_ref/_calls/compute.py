@@ -1,101 +1,69 @@
-"""Computing a schedule's output, item by item."""
+"""Computing a call's outputs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from kernels_ref._calls.prepare import Schedule, Scheduled
+from hwspecs.support.errors import Refusal
+from kernels_ref._calls.arrays import generate
+from kernels_ref._calls.prepare import Call
 from kernels_ref._executor.memory import Memory
-from kernels_ref._executor.teams import Team
-from kernels_ref._frontends.tiles.recorder import Recorder
-from kernels_ref._frontends.tiles.skeleton import Recorded, Skeleton, run_body, source_of
-from kernels_ref._frontends.tiles.tensors import Peer, View
-from kernels_ref.ir.errors import KernelError
-from kernels_ref.ir.formats import Array
+from kernels_ref._frontends.tiles.contents import as_tensor, fill
+from kernels_ref._frontends.tiles.running import run
+from kernels_ref._frontends.tiles.skeleton import source_of
+from kernels_ref.ir import Array, KernelError
 from kernels_ref.problems.problem import Arrays
 
-DIFFERS = "its operations with values differ from the folded ones"
+MAX_COMPUTED_OPS = 50_000_000
+MAX_COMPUTED_FLOPS = 4 * 10**12
 
 
-@dataclass
-class _Item:
-    """Memory and messages as one work item sees them."""
-
-    memory: Memory
-    sequence: int
-    head: int
-    rank: int
-    team: Team
-
-    def load(self, view: View) -> Array:
-        return self.memory.load(view, self.sequence, self.head)
-
-    def store(self, view: View, value: Array) -> None:
-        self.memory.store(view, self.sequence, self.head, value)
-
-    def send(self, rank: int, values: Sequence[Array]) -> None:
-        self.team.send(self.rank, rank, values)
-
-    def receive(self, rank: int) -> Sequence[Array]:
-        return self.team.receive(rank, self.rank)
+def with_inputs(call: Call, seed: int = 0) -> Call:
+    """A call that is ready to compute: one with no inputs gets random ones. It refuses what would take many minutes."""
+    for amount, limit, what in (
+        (call.operations, MAX_COMPUTED_OPS, "tile operations"),
+        (call.problem.flops, MAX_COMPUTED_FLOPS, "FLOPs"),
+    ):
+        if amount > limit:
+            raise Refusal(
+                f"Computing this output takes {amount:,} {what}; the limit is {limit:,}. Check a smaller batch, "
+                "head count or length with the same config, and time the full shape without the check."
+            )
+    return call if call.arrays is not None else replace(call, arrays=generate(call.problem, seed))
 
 
-def compute(schedule: Schedule, arrays: Arrays, *, watch: bool = False) -> tuple[Array, Schedule]:
-    """The output, in the user's layout.
+def compute(call: Call, *, watch: bool = False) -> tuple[Arrays, Call]:
+    """The outputs, in the user's layout.
 
-    With `watch`, the run is recorded, and the schedule that comes back holds just what this run did.
+    With `watch`, the run is recorded, and the call that comes back holds just what this run did.
     """
-    problem = schedule.problem
-    memory = Memory(problem.memory(arrays))
-    shape = problem.output_shape
-    memory.arrays["out"] = np.zeros(shape, "f8" if problem.output_format == "fp64" else "f4")
-    memory.written["out"] = np.zeros(shape, bool)
-    wanted = np.broadcast_to(problem.must_write(), shape)
-    memory.arrays["out"][wanted] = np.nan
-    launches = [_launch(launch, memory, watch) for launch in schedule.launches]
-    missing = wanted & ~memory.written["out"]
+    assert call.arrays is not None
+    problem, layouts = call.problem, call.layouts
+    tensors: Arrays = {}
+    for name, tensor in problem.outputs.items():
+        call.memory[name] = tensors[name] = np.zeros(tensor.shape, "f8" if tensor.format == "fp64" else "f4")
+        tensors[name][np.broadcast_to(problem.must_write(name), tensor.shape)] = np.nan
+    memory = Memory(partial(fill, layouts, call.memory))
+    stored = {name: memory[layouts[name].buffer(t)] for name, t in problem.outputs.items() if name in layouts}
+    for contents in stored.values():
+        contents.written = np.zeros(np.shape(contents.values), bool)  # type: ignore[arg-type]
+
+    placed = [run(*launch, layouts, memory, watch) for launch in zip(call.placed, call.launches, strict=True)]
+    for name, tensor in problem.outputs.items():
+        written = np.zeros(tensor.shape, bool)
+        if name in stored:
+            arrays = stored[name].values, stored[name].written
+            tensors[name], written = (as_tensor(np.asarray(rows), layouts[name], tensor.shape) for rows in arrays)
+        _check_written(call, name, problem.must_write(name) & ~written)
+    return problem.results(tensors, call.arrays), replace(call, placed=placed)
+
+
+def _check_written(call: Call, name: str, missing: Array) -> None:
     if missing.any():
-        first = ", ".join(map(str, np.unravel_index(missing.argmax(), shape)))
-        writer = launches[-1].tasks[0].task.body if launches else schedule.kernel.plan
+        first = ", ".join(map(str, np.unravel_index(missing.argmax(), missing.shape)))
+        writer = call.placed[-1].tasks[0].task.body if call.placed else call.kernel.plan
         raise KernelError(
             f"{source_of(writer)}: {missing.sum():,} elements of the output were never written; the first is "
-            f"out[{first}]. Check that the body stores its result, and that the items cover every row."
+            f"{name}[{first}]. Check that the body stores its result, and that the items cover every row."
         )
-    return problem.output(problem.complete(memory.arrays["out"], arrays)), replace(schedule, launches=launches)
-
-
-def _launch(scheduled: Scheduled, memory: Memory, watch: bool) -> Scheduled:
-    items, tasks = scheduled.launch.items, list(scheduled.tasks)
-    talks = [any(isinstance(slot, Peer) for slot in recorded.slots) for recorded in tasks]
-
-    def run(index: int, item: _Item) -> None:
-        recorded = tasks[index]
-        recorder = Recorder(folding=False) if watch else None
-        run_body(recorded.task, recorder, item)
-        if recorder and recorder.parts != recorded.expanded():
-            tasks[index] = Recorded(recorded.task, Skeleton(recorder, DIFFERS), recorded.slots)
-
-    teams: dict[tuple[int, int, int], tuple[Team, dict[int, Callable[[], None]]]] = {}
-    alone = Team("no team")
-    for index, sequence, head in zip(items.task.tolist(), items.sequence.tolist(), items.head.tolist(), strict=True):
-        task = tasks[index].task
-        if not any(talks):
-            run(index, _Item(memory, sequence, head, task.rank, alone))
-            continue
-        key = (sequence, head, task.team)
-        if key not in teams:
-            teams[key] = Team(f"team {task.team} of sequence {sequence}, head {head}"), {}
-        team, members = teams[key]
-        if task.rank not in members:
-            members[task.rank] = partial(run, index, _Item(memory, sequence, head, task.rank, team))
-        elif talks[index]:
-            raise KernelError(
-                f"{source_of(task.body)}: two items of one team have rank {task.rank}. Number them apart."
-            )
-        else:
-            run(index, _Item(memory, sequence, head, task.rank, alone))
-    for team, members in teams.values():
-        team.run(members)
-    return replace(scheduled, tasks=tasks)

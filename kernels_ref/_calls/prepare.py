@@ -1,108 +1,153 @@
-"""A plan with its tasks recorded, checked against its tensors, and fitted onto a chip."""
+"""The one way from names to a recorded call."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from hwspecs.interface import Chip, Space
+from hwspecs.interface import Chip, ChipLike, load_chip
 from hwspecs.support.errors import InputError, Refusal
-from hwspecs.support.units import format_bytes
-from kernels_ref._frontends.tiles.footprint import Footprint, Peak, copies_that_fit, declared
-from kernels_ref._frontends.tiles.skeleton import Recorded, Studio, source_of
-from kernels_ref._frontends.tiles.tensors import View
-from kernels_ref._frontends.tiles.work import Launch, Plan
+from kernels_ref import ir
+from kernels_ref._calls.arrays import Inputs, pose
+from kernels_ref._calls.registry import KernelLike, is_built_in, load_kernel
+from kernels_ref._frontends.tiles.layout import Layout, lay_out
+from kernels_ref._frontends.tiles.lowering import lower
+from kernels_ref._frontends.tiles.placing import Overflow, Placed
+from kernels_ref._frontends.tiles.rounds import reduction_rounds
+from kernels_ref._frontends.tiles.skeleton import Studio, source_of
+from kernels_ref._frontends.tiles.work import Plan
 from kernels_ref._kernel import Config, ConfigLike, Kernel
-from kernels_ref.ir.errors import KernelError
-from kernels_ref.problems.problem import Problem
+from kernels_ref.problems.problem import Arrays, Problem
+from kernels_ref.problems.workload import WorkloadLike
 
 _MOST_REMEDIES_TRIED = 40
+_MOST_VERIFIED_ITERATIONS = 20_000
 
 
 @dataclass(frozen=True, eq=False)
-class Scheduled:
-    """A launch, the recording of each of its tasks, and how many of them share a core."""
-
-    launch: Launch
-    tasks: list[Recorded]
-    footprint: Footprint
-    cores: int
-    resident: int
-
-
-@dataclass(frozen=True, eq=False)
-class Schedule:
+class Call:
     """All that follows from a kernel, a problem, a config and a chip before any time passes."""
 
     kernel: Kernel
     problem: Problem
     chip: Chip
+    given: Config
     plan: Plan
-    config: dict[str, Any]
-    launches: list[Scheduled]
+    placed: list[Placed]
+    arrays: Arrays | None
+    """The inputs, if there are real ones. Their block table then says where pages lie."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """With every key resolved."""
+        return self.given.model_dump() | dict(self.plan.config)
+
+    @cached_property
+    def memory(self) -> Arrays:
+        """The inputs by tensor."""
+        return {} if self.arrays is None else self.problem.memory(self.arrays)
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        tensors = dict.fromkeys(tensor for launch in self.placed for tensor in launch.tensors)
+        shapes = {name: tensor.shape for name, tensor in self.problem.outputs.items()}
+        return lay_out(tensors, shapes, self.memory.get("block_table"))
+
+    @cached_property
+    def launches(self) -> list[ir.Launch]:
+        return [lower(launch, self.layouts) for launch in self.placed]
+
+    @cached_property
+    def counts(self) -> list[ir.Counts]:
+        """For each launch."""
+        return [ir.count(launch, chip=self.chip) for launch in self.launches]
+
+    @property
+    def operations(self) -> int:
+        """The tile operations of all work items, with every loop written out."""
+        return sum(counts.operations for counts in self.counts)
+
+    @property
+    def rounds(self) -> int:
+        return reduction_rounds(self.placed)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max((launch.footprint["scratch"].bytes for launch in self.placed), default=0)
+
+    @property
+    def unrolled_because(self) -> list[str]:
+        reasons = (own.skeleton.unrolled_because for launch in self.placed for own in launch.samples)
+        return list(filter(None, dict.fromkeys(reasons)))
+
+    def check_stores(self) -> None:
+        """Refuse a kernel that reads its inputs and leaves an output alone. Finding single elements takes values."""
+        read = any(buffer.role == "input" for counts in self.counts for buffer in counts.buffers.values())
+        for name in self.problem.outputs if read else ():
+            if not any(counts.written[name] for counts in self.counts):
+                body, what = source_of(self.placed[-1].tasks[0].task.body), "" if name == "out" else f" '{name}'"
+                raise ir.KernelError(f"{body}: the output{what} is never written. Have the body store its result.")
+
+    def alternatives(self) -> Iterator["Call"]:
+        """The other calls that the plan offers, where the chip can run them."""
+        for changes in self.plan.alternatives:
+            with suppress(Refusal):
+                yield self.changed(changes)
+
+    def changed(self, changes: Mapping[str, Any], chip: Chip | None = None) -> "Call":
+        """The same problem with some config keys changed, perhaps on another chip."""
+        config = self.kernel.configure(self.kernel.settings(self.given) | self.kernel.settings(changes))
+        return _record(self.kernel, self.problem, config, chip or self.chip, self.arrays)
 
 
-class Overflow(Refusal):
-    """A work item's tiles do not fit a core."""
+def prepare(
+    kernel: KernelLike,
+    hardware: ChipLike | None = None,
+    workload: WorkloadLike = None,
+    config: ConfigLike = None,
+    *,
+    inputs: Inputs = None,
+    thorough: bool = False,
+    advise: bool = True,
+) -> Call:
+    """Plan and record a call. `inputs` give the shapes that the workload leaves out.
 
-
-def schedule(kernel: Kernel, problem: Problem, config: ConfigLike, chip: Chip, *, advise: bool = True) -> Schedule:
-    """Plan and record a call. If its tiles do not fit, `advise` looks for a config that does."""
-    settings = kernel.configure(config)
+    The folded loops of a user's kernel are verified; `thorough` does so however long they are. If tiles do not
+    fit, `advise` looks for a config that does.
+    """
+    found = load_kernel(kernel)
+    chip = load_chip(hardware or found.home)
+    problem, arrays = (found.pose(workload), None) if inputs is None else pose(found, workload, inputs)
+    given = found.configure(config)
     try:
-        return _schedule(kernel, problem, settings, chip)
+        return _record(found, problem, given, chip, arrays, thorough)
     except Overflow as overflow:
-        remedy = _remedy(kernel, problem, settings, chip) if advise else "Use smaller tiles."
+        remedy = _remedy(found, problem, given, chip) if advise else "Use smaller tiles."
         raise Overflow(f"{overflow} {remedy}") from None
 
 
-def _schedule(kernel: Kernel, problem: Problem, config: Config, chip: Chip) -> Schedule:
-    plan, studio = kernel.run_plan(problem, config, chip), Studio()
-    launches = [_place(launch, studio, kernel, chip) for launch in plan.launches if len(launch.items)]
-    return Schedule(kernel, problem, chip, plan, config.model_dump() | dict(plan.config), launches)
-
-
-def _place(launch: Launch, studio: Studio, kernel: Kernel, chip: Chip) -> Scheduled:
-    items = launch.items
-    tasks = [studio.record(task) for task in items.tasks]
-    cores = launch.cores or chip.cores if items.core is None else int(items.core.max()) + 1
-    if cores > chip.cores or (items.core is not None and items.core.min() < 0):
-        raise Refusal(f"{kernel.name} asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'.")
-    _check_bounds(launch, tasks)
-    skeletons = {id(task.skeleton): task for task in tasks}.values()
-    needs = _largest([task.skeleton.footprint(chip) for task in skeletons])
-    if launch.buffers is not None:
-        needs = declared(launch.buffers)
-    tensors = {slot._place.tensor for task in skeletons for slot in task.slots if isinstance(slot, View)}
-    shards = {f"{t.name} (sharded)": -(-t.size // chip.cores) for t in tensors if t.on_chip}
-    scratch = needs["scratch"]
-    needs = needs | {"scratch": Peak(scratch.bytes + sum(shards.values()), {**scratch.buffers, **shards})}
-    for space, peak in needs.items():
-        if peak.bytes > chip.capacity(space):
-            raise Overflow(_too_large(kernel, chip, space, peak))
-    resident = min(launch.resident or chip.resident, copies_that_fit(needs, chip))
-    return Scheduled(launch, tasks, needs, cores, resident if items.core is None else 1)
-
-
-def _largest(footprints: list[Footprint]) -> Footprint:
-    return {space: max((f[space] for f in footprints), key=lambda peak: peak.bytes) for space in footprints[0]}
-
-
-def _too_large(kernel: Kernel, chip: Chip, space: Space, peak: Peak) -> str:
-    largest = sorted(peak.buffers.items(), key=lambda buffer: -buffer[1])[:3]
-    return (
-        f"{kernel.name} needs {peak.bytes:,} bytes ({format_bytes(peak.bytes)}) of {chip.memory_name(space)} on a "
-        f"core, but {chip.name} has {int(chip.capacity(space)):,} ({format_bytes(chip.capacity(space))}) to use. "
-        f"The largest buffers: {', '.join(f'{name} {format_bytes(size)}' for name, size in largest)}."
-    )
+def _record(
+    kernel: Kernel, problem: Problem, config: Config, chip: Chip, arrays: Arrays | None = None, thorough: bool = False
+) -> Call:
+    plan, studio, placed = kernel.run_plan(problem, config, chip), Studio(chip), []
+    for launch in plan.launches:
+        if len(launch.items):
+            tasks = [studio.record(task) for task in launch.items.tasks]
+            if not is_built_in(kernel):  # tests hold the built-in kernels to their unrolled recordings
+                tasks = studio.verified(tasks, math.inf if thorough else _MOST_VERIFIED_ITERATIONS)
+            placed.append(Placed(launch, tasks, chip, launch.generation or plan.generation or kernel.name))
+            placed[-1].check(kernel.name)
+    return Call(kernel, problem, chip, config, plan, placed, arrays)
 
 
 def _remedy(kernel: Kernel, problem: Problem, config: Config, chip: Chip) -> str:
     given = config.model_dump(exclude_unset=True)
-    for change, _ in zip(_smaller(kernel, problem, config, chip), range(_MOST_REMEDIES_TRIED), strict=False):
+    for change in islice(_smaller(kernel, problem, config, chip), _MOST_REMEDIES_TRIED):
         try:
-            found = _schedule(kernel, problem, kernel.configure(given | change), chip)
+            found = _record(kernel, problem, kernel.configure(given | change), chip)
         except InputError:
             continue
         return "It fits with " + " and ".join(f"{key}={found.config[key]}" for key in change) + "."
@@ -121,32 +166,3 @@ def _smaller(kernel: Kernel, problem: Problem, config: Config, chip: Chip) -> It
     for step in range(max(map(len, lower.values()), default=0)):
         yield from ({key: values[step]} for key, values in lower.items() if step < len(values))
     yield {key: values[-1] for key, values in lower.items() if values}
-
-
-def _check_bounds(launch: Launch, tasks: list[Recorded]) -> None:
-    """Refuse a task that would reach outside a tensor, at the line that would do it."""
-    items = launch.items
-    if items.sequence.min() < 0 or items.head.min() < 0:
-        raise KernelError(f"{source_of(items.tasks[0].body)}: launch '{launch.name}' has a negative sequence or head.")
-    reach = np.zeros((2, len(tasks)), np.int64)
-    np.maximum.at(reach[0], items.task, items.sequence)
-    np.maximum.at(reach[1], items.task, items.head)
-    accesses: dict[int, dict[Any, str]] = {}
-    for (_, skeleton, slots), sequence, head in zip(tasks, *reach.tolist(), strict=True):
-        if id(skeleton) not in accesses:
-            flows = (flow for flow in skeleton.recorder.flows if flow.op.kind in ("load", "store"))
-            accesses[id(skeleton)] = {(flow.op.slots[0], flow.op.block): flow.line for flow in flows}
-        for (slot, block), line in accesses[id(skeleton)].items():
-            view = slots[slot]
-            place = view._place
-            if block and slots[block[0]]._stop > (extent := view._across if block[2] else view._down).real:
-                raise KernelError(
-                    f"{line}: out of bounds: blocks run to {slots[block[0]]._stop}, but this view of "
-                    f"'{view.name}' has {extent.real} {'columns' if block[2] else 'rows'}. End them there."
-                )
-            last = place.slab(sequence, head)
-            if last[0] >= place.tensor.shape[0] or last[1] + place.pack > place.tensor.shape[1]:
-                raise KernelError(
-                    f"{line}: out of bounds: an item reaches sequence {last[0]}, head {last[1] + place.pack - 1} of "
-                    f"'{view.name}', whose shape is {place.tensor.shape}. Check the items, and the view's `at`."
-                )

@@ -5,8 +5,9 @@ import importlib
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from weakref import WeakKeyDictionary
 from hwspecs.support.errors import InputError, shown, suggestion, unknown
 from hwspecs.support.files import read_text
 from kernels_ref._kernel import Kernel
+from kernels_ref._marks import SHARED_MARKS, Generation, Mark
 from kernels_ref.ir.errors import KernelError, blamed
 
 # The module of `_kernels` that holds each, as KERNEL. It is imported on first use.
@@ -60,6 +62,22 @@ def load_kernel(kernel: KernelLike) -> Kernel:
 
 def is_built_in(kernel: Kernel) -> bool:
     return kernel.name in _BUILT_IN and load_kernel(kernel.name) is kernel
+
+
+def declared_generation(name: str, kernel: Kernel) -> Generation:
+    """What a kernel says of a generation; or else, as any kernel may run another's code, a built-in one."""
+    return next((own.generations[name] for own in _declaring(kernel) if name in own.generations), Generation())
+
+
+def declared_mark(name: str, kernel: Kernel | None = None) -> Mark:
+    """The same for a mark."""
+    if name in SHARED_MARKS:
+        return SHARED_MARKS[name]
+    return next((own.marks[name] for own in _declaring(kernel) if name in own.marks), Mark())
+
+
+def _declaring(kernel: Kernel | None) -> Iterator[Kernel]:
+    return chain([kernel] if kernel else [], map(load_kernel, _BUILT_IN))
 
 
 def portable(kernel: Kernel) -> Callable[[], Kernel]:

@@ -1,1 +1,1 @@
-"""Running plans with NumPy values."""
+"""Global memory and messages with NumPy values, for a front end to run its bodies on."""

@@ -1,91 +1,81 @@
-"""Global memory as NumPy arrays. It is strict: what no kernel has written is NaN."""
+"""Global memory as NumPy arrays, reached through the very accesses that the engine times."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from kernels_ref._frontends.tiles.tensors import Place, Tensor, View
+from kernels_ref.ir import Access, Array, Buffer, Span
 from kernels_ref.ir.errors import slip
-from kernels_ref.ir.formats import Array
+
+
+@dataclass
+class Contents:
+    """A buffer's values: an array of its rows, or a function of row and column numbers that gives them."""
+
+    values: Array | Callable[[Array, Array], Array]
+    writable: bool = False
+    written: Array | None = None
+    """Which elements have been stored to, where that is wanted."""
+
+
+class Where(NamedTuple):
+    """All that an access depends on."""
+
+    parameters: Sequence[int]
+    coordinates: Sequence[int]
+    iterations: Sequence[int]
 
 
 class Memory:
-    """Resolves views through packed heads, shared prefixes and block tables."""
+    """`fill` gives a buffer's contents when it is first used."""
 
-    def __init__(self, arrays: dict[str, Array]) -> None:
-        self.arrays = arrays
-        self.written: dict[str, Array] = {}
+    def __init__(self, fill: Callable[[Buffer], Contents]) -> None:
+        self._fill = fill
+        self._contents: dict[str, Contents] = {}
 
-    def load(self, view: View, sequence: int, head: int) -> Array:
-        rows, columns = _region(view)
-        tensor = view._place.tensor
-        if tensor.constant:
-            table = np.zeros(view.shape, np.float32)
-            table[: len(rows), : len(columns)] = tensor.constant(sequence, np.array(rows), np.array(columns))
-            return table
-        array = self._array(tensor)
-        parts = self._locate(view._place, sequence, head, rows)
-        if len(parts) == 1 and (len(rows), len(columns)) == view.shape:
-            name, index, target = parts[0]
-            found: Array = self.arrays[name][(*index, slice(columns.start, columns.stop))]
-            if len(found) == len(rows):
-                return found
-        tile = np.zeros(view.shape, array.dtype)
-        for name, index, target in parts:
-            tile[target, : len(columns)] = self.arrays[name][(*index, slice(columns.start, columns.stop))]
+    def __getitem__(self, buffer: Buffer) -> Contents:
+        if buffer.name not in self._contents:
+            self._contents[buffer.name] = self._fill(buffer)
+        return self._contents[buffer.name]
+
+    def load(self, access: Access, where: Where) -> Array:
+        """The tile, with zeros wherever it has no memory."""
+        contents, (real, rows, columns) = self[access.buffer], _locate(access, where)
+        if callable(contents.values):
+            found = contents.values(np.r_[rows], np.r_[columns]).astype(np.float32)
+        else:
+            found = contents.values[rows, columns]
+        if found.shape == (shape := (access.rows.size, access.columns.size)):
+            return found.copy() if contents.writable else found  # a later store must not change a loaded tile
+        tile = np.zeros(shape, found.dtype)
+        tile[real, : found.shape[1]] = found
         return tile
 
-    def store(self, view: View, sequence: int, head: int, tile: Array) -> None:
-        rows, columns = _region(view)
-        tensor = view._place.tensor
-        self._array(tensor)
-        if tensor.role == "input" and f"{tensor.name}_new" not in self.arrays:
-            raise slip(f"'{tensor.name}' is an input, and may not be written. Store to the output or a new Tensor.")
-        for name, index, target in self._locate(view._place, sequence, head, rows):
-            where = (*index, slice(columns.start, columns.stop))
-            self.arrays[name][where] = tile[target, : len(columns)]
-            if name in self.written:
-                self.written[name][where] = True
-
-    def _array(self, tensor: Tensor) -> Array:
-        if tensor.name not in self.arrays:
-            if tensor.role == "input":
-                raise slip(f"the input '{tensor.name}' is not one of the problem's arrays.")
-            self.arrays[tensor.name] = np.full(tensor.shape, np.nan, "f8" if tensor.format == "fp64" else "f4")
-        return self.arrays[tensor.name]
-
-    def _locate(self, place: Place, sequence: int, head: int, rows: range) -> list[tuple[str, tuple[Any, ...], Any]]:
-        """Where rows are kept: an array's name, an index into it, and which rows of the tile those are."""
-        tensor = place.tensor
-        sequence, head = place.slab(sequence, head)
-        lengths = tensor.lengths or (tensor.shape[2],) * tensor.shape[0]
-        if place.pack == 1 and not (place.joined or tensor.page_size or tensor.shared):
-            stop = max(rows.start, min(rows.stop, lengths[sequence]))
-            return [(tensor.name, (sequence, head, slice(rows.start, stop)), slice(0, stop - rows.start))]
-
-        tokens, heads = np.divmod(np.arange(rows.start, rows.stop), place.pack)
-        heads += head
-        sequences = np.full(len(rows), sequence)
-        if place.joined:
-            ends = np.cumsum(lengths)
-            sequences = np.searchsorted(ends, tokens, side="right")
-            tokens -= (ends - lengths)[sequences]
-        real = tokens < np.asarray(lengths)[sequences]
-        parts: list[tuple[str, tuple[Any, ...], Any]] = []
-        if len(shared := np.flatnonzero(real & (tokens < tensor.shared))):
-            parts.append((f"{tensor.name}_prefix", (0, heads[shared], tokens[shared]), shared))
-        if len(own := np.flatnonzero(real & (tokens >= tensor.shared))):
-            outer, inner = sequences[own], tokens[own] - tensor.shared
-            if tensor.page_size:
-                page, inner = np.divmod(inner, tensor.page_size)
-                outer = self.arrays["block_table"][outer, page]
-            parts.append((tensor.name, (outer, heads[own], inner), own))
-        return parts
+    def store(self, access: Access, where: Where, tile: Array) -> None:
+        contents, (real, rows, columns) = self[access.buffer], _locate(access, where)
+        if callable(contents.values) or not contents.writable:
+            name = access.buffer.name
+            raise slip(f"'{name}' is an input, and may not be written. Store to the output or a new Tensor.")
+        contents.values[rows, columns] = tile[real, : columns.stop - columns.start]
+        if contents.written is not None:
+            contents.written[rows, columns] = True
 
 
-def _region(view: View) -> tuple[range, range]:
-    """The real rows and columns of a view, without its padding."""
-    spans = [range(extent.start, extent.start + extent.real) for extent in (view._down, view._across)]
-    if block := view._block:
-        spans[view._axis] = spans[view._axis][block.start : block.stop]
-    return spans[0], spans[1]
+def _locate(access: Access, where: Where) -> tuple[Array | slice, Array | slice, slice]:
+    """The rows of the tile that have memory, and the buffer's rows and columns behind them."""
+    (top, bottom), columns = _covered(access.rows, where), slice(*_covered(access.columns, where))
+    base = access.base.at(where.parameters, where.coordinates)
+    if access.ways == 1 and access.table is None:
+        return slice(bottom - top), slice(base + top, base + bottom), columns
+    rows, way = np.divmod(np.arange(top, bottom), access.ways)
+    if access.table is not None:
+        rows = access.table.look_up(rows + access.entry.at(where.parameters, where.coordinates))
+    real = np.flatnonzero(rows >= 0)
+    return real, (base + way * access.way_stride + rows)[real], columns
+
+
+def _covered(span: Span, where: Where) -> tuple[int, int]:
+    first = span.first.at(where.parameters) + (0 if span.loop is None else where.iterations[span.loop] * span.size)
+    return first, max(first, min(first + span.size, span.stop.at(where.parameters)))

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.core import Core
-from kernels_ref._frontends.tiles.tensors import View
+from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Task
 from kernels_ref.problems.attention import Attention
 
 # From this many tokens, one head is enough to fill a work item.
-_LONG_APPEND = 64
+_TOKENS_A_HEAD = 64
 
 
 def copy(core: Core, *, pairs: tuple[tuple[View, View], ...]) -> None:
@@ -32,17 +32,22 @@ def copy_tasks(pairs: Sequence[tuple[View, View]], chip: Chip) -> list[Task]:
     ]
 
 
+def copy_tokens(name: str, problem: Attention, pairs: Sequence[tuple[Tensor, Tensor]], chip: Chip) -> Launch:
+    """The launch that copies each sequence's query tokens from sources to targets. In a cache, they go last."""
+    heads, items = pairs[0][0].shape[1], []
+    for (queries, keys), sequences in problem.sequences.items():
+        pack = heads if queries < _TOKENS_A_HEAD else 1
+        rows, past = queries * pack, (keys - queries) * pack
+        views = [
+            (source.at(pack=pack).rows(0, rows), target.at(pack=pack).rows(past * (target in problem.cache), rows))
+            for source, target in pairs
+        ]
+        items.append(Items.grid(copy_tasks(views, chip), sequences, heads // pack))
+    return Launch(name, Items.join(items))
+
+
 def append_launches(problem: Attention, chip: Chip) -> list[Launch]:
     """The launch that writes the new tokens' K and V into the cache, if the workload asks for one."""
     if not problem.new:
         return []
-    heads, items = problem.workload.heads_kv, []
-    for (queries, keys), sequences in problem.sequences.items():
-        pack = heads if queries < _LONG_APPEND else 1
-        rows, first = queries * pack, (keys - queries) * pack
-        pairs = [
-            (new.at(pack=pack).rows(0, rows), cache.at(pack=pack).rows(first, rows))
-            for new, cache in zip(problem.new, problem.cache, strict=True)
-        ]
-        items.append(Items.grid(copy_tasks(pairs, chip), sequences, heads // pack))
-    return [Launch("append", Items.join(items))]
+    return [copy_tokens("append", problem, list(zip(problem.new, problem.cache, strict=True)), chip)]

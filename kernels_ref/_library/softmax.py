@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from hwspecs.interface import Space
 from kernels_ref._frontends.tiles.core import Core
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, View
 from kernels_ref._frontends.tiles.tiles import Tile
@@ -34,8 +33,8 @@ class Style:
     """How many groups of threads each read K and V from the scratchpad."""
     rounding: Rounding = "rtne"
     convert_instructions: float = 0.5
-    q_space: Space = "scratch"
-    v_space: Space = "scratch"
+    q_space: str = "scratch"
+    v_space: str = "scratch"
     k_order: Literal["rows", "columns"] = "rows"
     max_open: int = 0
     gather: bool = False

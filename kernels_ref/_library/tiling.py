@@ -41,6 +41,11 @@ def style_for(problem: Attention, **choices: Any) -> Style:
     return replace(Style(problem.scale, w.head_dim_v, w.dtype, w.softcap), **choices)
 
 
+def query_space(chip: Chip) -> str:
+    """Queries stay in the scratchpad, except on chips that have far more room in their registers."""
+    return "registers" if chip.capacity("registers") > 2 * chip.capacity("scratch") else "scratch"
+
+
 @dataclass(frozen=True, eq=False)
 class Tiling:
     """Tiles of `tile_q` query rows against blocks of `tile_kv` keys.

@@ -1,10 +1,12 @@
 """Slips in a kernel, reported at the line that made them."""
 
+import math
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from types import FrameType
 
-from hwspecs.support.errors import InputError
+from hwspecs.support.errors import InputError, shown, suggestion
 
 _LIBRARY = str(Path(__file__).parent.parent)
 _MACHINERY = tuple(str(Path(_LIBRARY, folder)) for folder in ("ir", "_frontends", "_executor", "_calls"))
@@ -48,3 +50,14 @@ def blamed(error: Exception) -> Exception:
     if line is None or isinstance(error, InputError):
         return error
     return KernelError(f"{line}: {type(error).__name__}: {error}")
+
+
+def check_choice(what: str, value: object, known: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in known:
+        raise slip(f"unknown {what} {shown(value)}. {suggestion(value, known)}")
+
+
+def check_at_least(least: int, **values: float) -> None:
+    for name, value in values.items():
+        if not least <= value < math.inf:
+            raise slip(f"{name} is {shown(value)}, but should be {least} or more.")

@@ -10,8 +10,10 @@ from hwspecs.support.errors import InputError
 from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref.ir.formats import Array, format_name
 from kernels_ref.problems import attention_oracle
-from kernels_ref.problems.problem import OWN_FIELDS, Arrays, ArraySpec, Check, Problem, refuse_fields
+from kernels_ref.problems.problem import SHAPES, Arrays, ArraySpec, Check, Problem, refuse_others
 from kernels_ref.problems.workload import Workload
+
+FIELDS = (*SHAPES, "causal", "window", "scale", "softcap", "page_size", "latent", "shared_prefix", "kv_append")
 
 
 class Lengths(NamedTuple):
@@ -26,7 +28,7 @@ class Attention(Problem):
 
     def __init__(self, workload: Workload) -> None:
         workload.check()
-        refuse_fields(workload, OWN_FIELDS, "An attention kernel")
+        refuse_others(workload, FIELDS, "An attention kernel")
         self.scale = workload.scale or workload.head_dim**-0.5
         self.workload = w = workload.model_copy(update={"scale": self.scale})
         groups: dict[Lengths, list[int]] = {}
@@ -173,13 +175,6 @@ class Attention(Problem):
 
     def output(self, out: Array) -> Array:
         return self._canonical(out)
-
-    @property
-    def output_shape(self) -> tuple[int, int, int, int]:
-        return self.out.shape
-
-    def must_write(self) -> Array:
-        return np.arange(self.out.shape[2])[:, None] < np.array(self.out.lengths)[:, None, None, None]
 
     def check(self, arrays: Arrays, output: Array) -> Check:
         return attention_oracle.check(self.workload, arrays, output, self.score)

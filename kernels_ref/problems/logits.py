@@ -11,10 +11,10 @@ from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref.ir.formats import Array, format_name, quantize
 from kernels_ref.problems import logits_oracle
 from kernels_ref.problems.attention import Lengths
-from kernels_ref.problems.problem import Arrays, ArraySpec, Check, Problem, refuse_fields
+from kernels_ref.problems.problem import SHAPES, Arrays, ArraySpec, Check, Problem, refuse_others
 from kernels_ref.problems.workload import Workload
 
-_UNUSED = ("window", "scale", "softcap", "latent", "shared_prefix", "kv_append", "kv_lora_rank", "rope_dim")
+_FIELDS = (*SHAPES, "causal", "page_size", "max_model_len")
 _OPTIONAL = ("kv_scales", "context_lens", "lengths_q", "max_model_len")
 _FP8_LARGEST = 448
 # The PAC 2026 contest's cases: sequences, new tokens of each, and the mean length.
@@ -134,26 +134,19 @@ class Logits(Problem):
         memory = {name: array.swapaxes(1, 2) for name, array in memory.items()}
         return memory | ({"block_table": np.maximum(arrays["block_tables"], 0)} if self.k.page_size else {})
 
-    def complete(self, out: Array, arrays: Arrays) -> Array:
+    def results(self, tensors: Arrays, arrays: Arrays) -> Arrays:
         """-inf where a kernel left an unseen position as it was, and over pages that the table marks as absent."""
+        out = tensors["out"]
         hidden = ~self.must_write() & (out == 0)
         if size := self.k.page_size:
             absent = np.repeat(arrays["block_tables"][:, : -(-self.columns // size)] < 0, size, axis=1)
             hidden[..., : absent.shape[1]] |= absent[:, None, None, : self.columns]
-        return np.where(hidden, np.float32("-inf"), out)
+        return {"out": self.output(np.where(hidden, np.float32("-inf"), out))}
 
     def output(self, out: Array) -> Array:
         return out.reshape(-1, self.columns)
 
-    @property
-    def output_shape(self) -> tuple[int, int, int, int]:
-        return self.out.shape
-
-    @property
-    def output_format(self) -> str:
-        return "fp32"
-
-    def must_write(self) -> Array:
+    def must_write(self, name: str = "out") -> Array:
         queries, keys = np.array([self.workload.queries, self.workload.keys_each])[..., None, None, None]
         token = np.arange(self.out.shape[2])[:, None]
         return np.asarray((token < queries) & (np.arange(self.columns) <= keys - queries + token))
@@ -222,7 +215,7 @@ def _format_of(array: Array) -> str:
 
 
 def _refuse_unsupported(w: Workload) -> None:
-    refuse_fields(w, _UNUSED, "mqa-logits")
+    refuse_others(w, _FIELDS, "mqa-logits")
     for name, wanted, why in (
         ("heads_kv", 1, "has one KV head"),
         ("causal", True, "is always causal"),

@@ -13,8 +13,8 @@ from hwspecs.support.units import format_bytes
 from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref.ir.formats import Array, format_name, quantize
 from kernels_ref.problems import mla_oracle
-from kernels_ref.problems.attention import Attention, check_block_table
-from kernels_ref.problems.problem import Arrays, ArraySpec, Check, Problem, refuse_fields
+from kernels_ref.problems.attention import FIELDS, Attention, check_block_table
+from kernels_ref.problems.problem import Arrays, ArraySpec, Check, Problem, refuse_others
 from kernels_ref.problems.workload import Workload
 
 MAX_EXPANDED_ELEMENTS = 2**30
@@ -39,7 +39,7 @@ class Mla(Problem):
     defaults: ClassVar[Mapping[str, Any]] = {"heads_q": 128, "kv_lora_rank": _RANK, "rope_dim": _ROPE}
 
     def __init__(self, workload: Workload) -> None:
-        refuse_fields(workload, ("window", "max_model_len"), "MLA")
+        refuse_others(workload, {*FIELDS, "kv_lora_rank", "rope_dim"} - {"window"}, "MLA")
         if workload.latent:
             raise Refusal(
                 "latent is set, but it describes MLA that is absorbed already. Leave it out, and give kv_lora_rank, "
@@ -168,13 +168,6 @@ class Mla(Problem):
 
     def output(self, out: Array) -> Array:
         return self.expanded.output(out)
-
-    @property
-    def output_shape(self) -> tuple[int, int, int, int]:
-        return self.out.shape
-
-    def must_write(self) -> Array:
-        return self.expanded.must_write()
 
     def check(self, arrays: Arrays, output: Array) -> Check:
         return mla_oracle.check(self.workload, arrays, output)

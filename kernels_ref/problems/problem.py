@@ -1,18 +1,20 @@
 """What every problem provides: its tensors, its arrays, its oracle, and the figures behind the floor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from hwspecs.support.errors import Refusal
+from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref.ir.formats import FORMATS, Array, quantize
 from kernels_ref.problems.workload import Workload
 
 Arrays = dict[str, Array]
-OWN_FIELDS = ("kv_lora_rank", "rope_dim", "max_model_len")
+# The workload fields that every problem reads.
+SHAPES = ("batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "head_dim", "head_dim_v", "dtype", "kv_dtype", "layout")
 
 
 class ArraySpec(NamedTuple):
@@ -38,13 +40,18 @@ class Check:
 
 
 class Problem(ABC):
-    """One call's work, whatever kernel does it. The output tensor is named "out"."""
+    """One call's work, whatever kernel does it."""
+
+    workload_type: ClassVar[type[Workload]] = Workload
+    """A problem with fields of its own has a subclass here."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Workload fields whose default differs for this problem."""
 
     workload: Workload
     """With every default resolved."""
+    out: Tensor
+    """The first output, which is named "out"."""
 
     @abstractmethod
     def __init__(self, workload: Workload) -> None: ...
@@ -95,30 +102,39 @@ class Problem(ABC):
         as NAME_prefix.
         """
 
-    def complete(self, out: Array, arrays: Arrays) -> Array:
-        """The tensor "out", with any elements that follow from the inputs alone filled in."""
-        return out
-
-    @abstractmethod
-    def output(self, out: Array) -> Array:
-        """The output tensor in the user's layout."""
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """The tensors that a kernel has to write, by name."""
+        return {"out": self.out}
 
     @property
-    @abstractmethod
     def output_shape(self) -> tuple[int, int, int, int]:
-        """The shape of the tensor "out"."""
-
-    @abstractmethod
-    def must_write(self) -> Array:
-        """Which elements of "out" a kernel has to write, as an array that broadcasts to it."""
+        return self.out.shape
 
     @property
     def output_format(self) -> str:
-        return self.workload.dtype
+        return self.out.format
+
+    def must_write(self, name: str = "out") -> Array:
+        """Which elements of an output a kernel has to write, as an array that broadcasts to it."""
+        tensor = self.outputs[name]
+        return np.arange(tensor.shape[2])[:, None] < np.array(tensor.lengths or tensor.shape[2:3])[:, None, None, None]
+
+    @abstractmethod
+    def output(self, out: Array) -> Array:
+        """The tensor "out" in the user's layout."""
+
+    def results(self, tensors: Arrays, arrays: Arrays) -> Arrays:
+        """The output tensors as users get them."""
+        return tensors | {"out": self.output(tensors["out"])}
 
     @abstractmethod
     def check(self, arrays: Arrays, output: Array) -> Check:
-        """Compare an output with the oracle."""
+        """Compare the first output with the oracle."""
+
+    def check_outputs(self, arrays: Arrays, outputs: Arrays) -> Check:
+        """Compare all outputs with the oracle. A problem that has several overrides this."""
+        return self.check(arrays, outputs["out"])
 
 
 def normal(random: np.random.Generator, shape: tuple[int, ...], format: str) -> Array:
@@ -137,7 +153,12 @@ def compare(output: Array, expected: Array, tolerance: Array, **metrics: float) 
     return Check(worst <= 1, float(error.max(initial=0)), {"tolerance_used": worst, **metrics})
 
 
-def refuse_fields(workload: Workload, names: tuple[str, ...], who: str) -> None:
+def refuse_others(workload: Workload, taken: Collection[str], who: str) -> None:
+    """Refuse the fields that a problem does not read, so that none is ignored."""
+    refuse_fields(workload, [name for name in Workload.model_fields if name not in taken], who)
+
+
+def refuse_fields(workload: Workload, names: Collection[str], who: str) -> None:
     """Refuse workload fields that `who` would otherwise ignore."""
     for name in names:
         if (value := getattr(workload, name)) not in (None, False, 0):

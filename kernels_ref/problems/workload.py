@@ -141,7 +141,7 @@ class Workload(Model):
 
     def replace(self, **changes: object) -> "Workload":
         """A copy with some fields changed. Defaults follow the change."""
-        return Workload.parse(merge_fields(self.given(), changes))
+        return self.parse(merge_fields(self.given(), changes))
 
     @property
     def queries(self) -> tuple[int, ...]:

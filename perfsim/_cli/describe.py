@@ -10,8 +10,7 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import write_text
 from hwspecs.support.units import BANDWIDTH, format_bytes
-from kernels_ref._calls.registry import kernel_names, load_kernel
-from kernels_ref._kernel import Kernel
+from kernels_ref.interface import Kernel, kernel_names, load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Json, ProfileFile
 from perfsim._cli.output import remark, show, show_json
@@ -138,6 +137,8 @@ def _describe(kernel: Kernel, workload: dict[str, Any]) -> dict[str, Any]:
     }
     shape = problem.output(np.broadcast_to(np.float32(0), problem.output_shape)).shape
     arrays["out"] = {"shape": list(shape), "type": problem.output_format, "meaning": "the output"}
+    for key, tensor in problem.outputs.items():
+        arrays.setdefault(key, {"shape": list(tensor.shape), "type": tensor.format, "meaning": "another output"})
     about = {"schema": 1, "name": kernel.name, "summary": kernel.summary, "home": kernel.home, "config": config}
     return about | {
         "workload": problem.workload.model_dump(mode="json"),

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hwspecs.support.files import write_text
-from kernels_ref._calls.registry import load_kernel
+from kernels_ref.interface import load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Jobs, Json, KernelName, ProfileFile, Sets, Varies
 from perfsim._cli.output import progress_bar, show, show_json

@@ -6,9 +6,8 @@ from typer import Option
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import check_writable
-from kernels_ref._api.execute import execute as compute
-from kernels_ref._calls import arrays
-from kernels_ref._calls.registry import is_built_in, load_kernel
+from kernels_ref.interface import execute as compute
+from kernels_ref.interface import is_built_in, load_kernel, write_arrays
 from kernels_ref.problems.workload import parse_lengths
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
@@ -91,7 +90,9 @@ def execute(
     check: Check = False,
     inputs: Inputs = None,
     seed: Seed = 0,
-    out: Annotated[str | None, Option(metavar="FILE.npz", help="Save the output, as the array `out`")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE.npz", help="Save the output, as the array `out`, and any others by name")
+    ] = None,
     save_inputs: Annotated[str | None, Option(metavar="FILE.npz", help="Save the inputs, as a template")] = None,
     backend: Annotated[str, Option(metavar="NAME", help="numpy, or another that the kernel has")] = "numpy",
     json: Json = False,
@@ -106,9 +107,9 @@ def execute(
     done = compute(found, fields, config=config, hardware=chip, inputs=inputs, check=check, backend=backend, seed=seed)
     if save_inputs is not None:
         given = {name: getattr(done.workload, name) for name in ("dtype", "kv_dtype", "layout", "latent")}
-        arrays.write_arrays(save_inputs, done.inputs, done.workload.parse(given | fields))
+        write_arrays(save_inputs, done.inputs, done.workload.parse(given | fields))
     if out is not None:
-        arrays.write_arrays(out, {"out": done.output})
+        write_arrays(out, done.outputs)
     verdict, gflops = done.check and done.check.to_dict(), done.flops / max(done.seconds, 1e-9) / 1e9
     shapes = done.workload.model_dump(mode="json")
     if json:

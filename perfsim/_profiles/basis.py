@@ -7,25 +7,11 @@ from typing import Literal
 from hwspecs.interface import Chip, chip_names, load_chip
 from hwspecs.support.errors import InputError, suggestion
 from hwspecs.support.units import Dimension
+from kernels_ref.interface import Call, declared_generation
 from perfsim._profiles.constants import chip_constants, figure, with_figures
 from perfsim._profiles.profile import Generation, Profile
 
 Basis = Literal["calibrated", "transferred", "datasheet"]
-
-# A generation with no timings on a chip borrows from the first of these that has some. All leave the same marks.
-_PREFILL = ("flash", "fa3", "fa2", "aiter-v3", "tt-prefill", "flash-decode")
-_DECODE = ("flash-decode", "fa3", "fa2", "tt-decode", "aiter-v3", "flash")
-_FALLBACKS = {
-    "flash-decode": _DECODE,
-    "tt-decode": ("tt-decode", *_DECODE),
-    "moa-decode": _DECODE,
-    "flashmla": ("fa3-mla", "flashinfer-mla", *_DECODE),
-    "fa3-mla": ("flashinfer-mla", *_DECODE),
-    "flashinfer-mla": ("fa3-mla", *_DECODE),
-    "flashinfer-hopper": _PREFILL,
-}
-# Tensix cores are alike across generations, so a kernel's cycle counts carry over; the chips' figures do not.
-_SAME_CORES = {"wormhole-n150": "blackhole-p100a", "blackhole-p100a": "wormhole-n150"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +26,13 @@ class Fitted:
     origin: str
 
 
-def fitted(chip: Chip, generations: Iterable[str], profile: Profile) -> Fitted:
-    """The first of `generations` is the call's main one, and sets the basis."""
-    figures = fitted_figures(chip, profile)
-    found = {name: find_generation(chip, name, profile) for name in generations}
+def fitted(call: Call, profile: Profile) -> Fitted:
+    """The constants for a call. Its main generation says what they rest on."""
+    chip, figures = call.chip, fitted_figures(call.chip, profile)
+    found = {
+        name: find_generation(chip, (name, *declared_generation(name, call.kernel).borrows), profile)
+        for name in generations(call)
+    }
     constants = {name: dict(entry[2].constants) for name, entry in found.items() if entry}
     main = next(iter(found), "")
     basis: Basis = "datasheet"
@@ -61,6 +50,12 @@ def fitted(chip: Chip, generations: Iterable[str], profile: Profile) -> Fitted:
     return Fitted(with_figures(chip, figures), figures, constants, basis, error, origin)
 
 
+def generations(call: Call) -> list[str]:
+    """Those of a call's launches. The main one is first: that of the launch with the most FLOPs."""
+    launches = sorted(zip(call.launches, call.counts, strict=True), key=lambda pair: -pair[1].flops)
+    return list(dict.fromkeys(launch.generation for launch, _ in launches))
+
+
 def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
     """A chip's own fitted figures; for the rest, its sibling's, in the same ratio to the data sheet."""
     bounds = chip_constants(chip)
@@ -75,11 +70,11 @@ def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
     return figures
 
 
-def find_generation(chip: Chip, generation: str, profile: Profile) -> tuple[str, str, Generation] | None:
-    """The chip and generation whose constants stand for this one, and those constants."""
-    owners = [relative.name for relative in _lineage(chip)]
-    owners += [_SAME_CORES[name] for name in owners if name in _SAME_CORES]
-    for name in (generation, *_FALLBACKS.get(generation, _PREFILL)):
+def find_generation(chip: Chip, names: Iterable[str], profile: Profile) -> tuple[str, str, Generation] | None:
+    """The first of some generations that has constants on a chip or a relative: that chip, its name, and those."""
+    relatives = _lineage(chip)
+    owners = [own.name for own in relatives] + [own.same_cores for own in relatives if own.same_cores]
+    for name in names:
         for owner in owners:
             if owner in profile.chips and name in profile.chips[owner].generations:
                 return owner, name, profile.chips[owner].generations[name]

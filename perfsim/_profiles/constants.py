@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 from hwspecs.interface import Chip
 from hwspecs.support.units import CYCLES, DROOP, DURATION, RATE, WIDTH, Dimension
+from kernels_ref.interface import SHARED_MARKS, Kernel, declared_generation, declared_mark
+from kernels_ref.ir import PARTIAL
 
 MOST_A_CHIP = 10
 MOST_A_GENERATION = 8
@@ -51,71 +53,29 @@ _CHIP = {
     "overheads.host": Constant("What a call from the host adds", DURATION, 0, 50e-6, 3e-6),
     "overheads.graph": Constant("What replaying a graph adds", DURATION, 0, 10e-6, 1e-6),
 }
-_EACH = "cycles for each 1,024"
+# A kernel's constants that are not the price of a mark.
 _KERNEL = {
     "exposed": Constant("The share of the less busy units' time that overlap does not hide", "", 0, 1, 0.3, 0.5),
     "power": Constant("The power that a FLOP draws, against the chip's usual", "", 0.3, 3, 0.3, 1),
-    "item": Constant("Setting up and retiring a work item", "cycles", 0, 100_000, 3_000),
-    "step": Constant("Barriers and bookkeeping in a step", "cycles", 0, 30_000, 500),
-    "merge": Constant("Taking in one partial result", "cycles", 0, 30_000, 3_000),
-    "finish": Constant("Normalising and packing an output tile", "cycles", 0, 30_000, 2_000),
-    "scores": Constant("Softmax work beyond the counted operations", f"{_EACH} scores", 0, 2_000, 100),
-    "rescale": Constant("Rescaling the accumulator, likewise", f"{_EACH} elements", 0, 2_000, 100),
-    "merged": Constant("Merging, likewise", f"{_EACH} elements", 0, 2_000, 200),
-    "tile": Constant("Staging Q in and the output out", f"{_EACH} elements", 0, 500, 30),
-    "gather": Constant("Address arithmetic for a paged cache", f"{_EACH} elements", 0, 500, 15),
-    "parts": Constant("Fetching one more partial result in a merge launch", "cycles", 0, 3_000, 200),
-    "append": Constant("Copying new keys and values inside the kernel", f"{_EACH} elements", 0, 1_000, 100),
-    "walk": Constant("One more pass of the scheduler over the batch", "cycles", 0, 5_000, 500),
-    "vacant": Constant("A thread block that finds no work", "cycles", 0, 3_000, 200),
-    "copy": Constant("Copying V out of K within the scratchpad", f"{_EACH} elements", 0, 500, 30),
-    "rows": Constant("Updating the statistics of a row of tiles", "cycles a step", 0, 5_000, 400),
-    "fp32_acc": Constant("The slower body that fp32 accumulation selects", f"{_EACH} scores", 0, 2_000, 150),
-    "forward": Constant("Passing a chunk on to the next core", f"{_EACH} elements", 0, 1_000, 40),
-    "transpose": Constant("Packing keys for the matrix unit", f"{_EACH} elements", 0, 2_000, 100),
-    "logits": Constant("Finishing and writing logits", f"{_EACH} logits", 0, 60_000, 800),
 }
-_OTHER_MARK = Constant("A stall that the kernel marks", "cycles a mark", 0, 100_000, 500)
 _USUAL = ("exposed", "item", "step", "scores", "merge", "gather")
-# Where the code of a kernel suggests other overheads than the usual ones.
-_CHOSEN: dict[str, tuple[str, ...]] = {
-    "fa2": ("exposed", "item", "step", "tile", "append", "parts", "merge", "gather"),
-    "fa3": ("exposed", "item", "step", "tile", "gather", "walk", "parts", "vacant"),
-    "fa3-mla": ("exposed", "item", "step", "walk", "parts", "merge", "vacant"),
-    "flashinfer": ("exposed", "item", "step", "scores", "tile", "parts"),
-    "flashinfer-hopper": ("exposed", "item"),
-    "flashinfer-mla": ("exposed", "item", "parts", "merge"),
-    "moonmath": ("exposed", "item", "step", "power"),
-    "aiter-v3": ("exposed", "item", "step"),
-    "logits-deepgemm": ("exposed", "item", "step", "logits", "power"),
-    "logits-sme": ("transpose", "scores"),
-    "tt-decode": ("scores", "rescale", "finish", "merge", "merged", "step", "item", "copy"),
-    "tt-decode-2024": ("scores", "step", "merge", "merged", "rescale", "item"),
-    "tt-prefill": ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward"),
-    "tt-prefill-2024": ("scores", "rescale", "item"),
-    "flash": ("exposed", "item"),
-    "flash-decode": ("exposed", "item"),
-}
-# A cost that starts at zero may hide behind the memory, where a fit feels no slope. These start in sight.
-_STARTS: dict[str, dict[str, float]] = {
-    "tt-decode": {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
-    "tt-prefill": {"rows": 700, "step": 1_000, "item": 5_000, "fp32_acc": 250, "forward": 100},
-    "tt-prefill-2024": {"scores": 350, "rescale": 300},
-    "tt-decode-2024": {"scores": 400, "step": 5_000, "merge": 7_000, "merged": 400},
-}
 
 
-def kernel_constant(name: str, generation: str = "") -> Constant:
-    constant = _KERNEL.get(name, _OTHER_MARK)
-    return constant._replace(start=_STARTS.get(generation, {}).get(name, constant.start))
+def kernel_constant(name: str, kernel: Kernel | None = None) -> Constant:
+    """What a kernel declares of a mark; or else what any built-in one does."""
+    if name in _KERNEL:
+        return _KERNEL[name]
+    mark = declared_mark(name, kernel)
+    return Constant(mark.meaning, mark.unit, 0, mark.most, mark.typical)
 
 
-def generation_constants(generation: str, marks: Collection[str]) -> list[str]:
-    """The constants to fit for a generation whose recordings hold these marks."""
-    usual = [name for name in _USUAL if name in marks]
-    own = sorted(name for name in marks if name not in _KERNEL and name != "partial")
-    chosen = _CHOSEN.get(generation, (*usual[:4], *own, *usual[4:]))
-    return [name for name in chosen if name in marks][:MOST_A_GENERATION]
+def generation_constants(generation: str, kernel: Kernel, used: Collection[str]) -> dict[str, Constant]:
+    """The constants to fit for a generation, of those that its launches have used."""
+    declared, usual = declared_generation(generation, kernel), [name for name in _USUAL if name in used]
+    own = sorted(set(used) - {*_KERNEL, *SHARED_MARKS, PARTIAL})
+    chosen = [name for name in declared.fits or (*usual[:4], *own, *usual[4:]) if name in used][:MOST_A_GENERATION]
+    constants = {name: kernel_constant(name, kernel) for name in chosen}
+    return {name: own._replace(start=declared.starts.get(name, own.start)) for name, own in constants.items()}
 
 
 def chip_constants(chip: Chip) -> dict[str, Constant]:

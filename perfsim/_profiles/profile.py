@@ -76,7 +76,7 @@ ProfileLike = Profile | FilePath | None
 
 @cache
 def _shipped() -> Profile:
-    return Profile.load(SHIPPED)
+    return Profile.parse(read_table(SHIPPED))  # a test checks its bounds, which takes importing every kernel
 
 
 def load_profile(profile: ProfileLike) -> Profile:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.records import Model as Record
-from kernels_ref._kernel import Kernel
+from kernels_ref.interface import Kernel
 from kernels_ref.problems.workload import AnyCase, Whole, WorkloadLike, given_fields, merge_fields
 from perfsim._request.models.catalog import load_model
 from perfsim._request.models.layers import Layer, Model, share_heads

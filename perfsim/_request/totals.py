@@ -9,12 +9,12 @@ from hwspecs.support.units import format_bytes
 from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.problem import Problem
-from kernels_ref.problems.workload import Workload, merge_fields
+from kernels_ref.problems.workload import Workload, WorkloadLike, merge_fields
 from perfsim._request.case import Case
 
 
 def whole_model(
-    case: Case, chip: Chip, shown: Workload, seconds: float, time: Callable[[Problem], float]
+    case: Case, chip: Chip, shown: Workload, seconds: float, time: Callable[[WorkloadLike], float]
 ) -> tuple[dict[str, Any], list[str]]:
     """Totals over all layers, and what the user should know of them. The `shown` layer took `seconds`."""
     model, (number, chosen), layers = case.model, case.layer, case.layers()
@@ -23,9 +23,9 @@ def whole_model(
     total, stored, refusals = 0.0, 0, []
     for layer, count in layers.items():
         try:
-            problem = case.kernel.pose(merge_fields(case.fields(layer), lengths))
-            stored += count * _cache_bytes(problem) * model.causal
-            total += count * (seconds if layer == chosen else time(problem))
+            fields = merge_fields(case.fields(layer), lengths)
+            stored += count * _cache_bytes(case.kernel.pose(fields)) * model.causal
+            total += count * (seconds if layer == chosen else time(fields))
         except Refusal as refusal:
             refusals.append(f"There is no total, as layer {model.layers.index(layer)} is refused: {refusal}")
     notes = [*refusals, *(f"Of {model.name}, {what}." for what in model.unmodelled)]

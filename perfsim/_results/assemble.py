@@ -1,101 +1,97 @@
-"""From a recording and its timing to a result."""
+"""From a call and its timing to a result."""
 
 from collections import Counter
 from typing import Any
 
 from hwspecs.interface import Chip
-from perfsim._engine.call import Call
-from perfsim._engine.machine import Machine
-from perfsim._engine.memory import shared_level
-from perfsim._engine.pricing import hands_over
-from perfsim._engine.recording import Recording
+from kernels_ref.interface import Call
+from kernels_ref.ir import PARTIAL
+from perfsim._model.call import Timed
+from perfsim._model.machine import shared_level
+from perfsim._model.outcome import Played
 from perfsim._profiles.basis import Fitted
 from perfsim._results.explain import explain
-from perfsim._results.result import Ceilings, NocLoad, Result, Stage, Traffic
+from perfsim._results.result import Ceilings, NocLoad, Result, Shortcut, Stage, Traffic
 
 
-def assemble(recording: Recording, call: Call, fit: Fitted, **settings: Any) -> Result:
+def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
     """`settings` are the fields that say how the call was run."""
-    schedule = recording.schedule
-    problem, chip, seconds = schedule.problem, schedule.chip, call.seconds
-    counts = [launch.counts for launch in recording.launches]
-    ceilings = _ceilings(recording)
-    bound, why, utilization = explain(recording, call, fit.chip)
-    longest = max(call.launches, key=lambda launch: launch.seconds, default=None)
+    problem, chip, counts, seconds = call.problem, call.chip, call.counts, timed.seconds
+    bound, why, utilization = explain(call, timed, fit.chip)
+    longest = max(timed.launches, key=lambda launch: launch.seconds, default=None)
     return Result(
-        kernel=schedule.kernel.name,
+        kernel=call.kernel.name,
         hardware=chip.name,
         workload=problem.workload.model_dump(mode="json"),
-        config=_plain(schedule.config),
+        config=_plain(call.config),
         time_us=seconds * 1e6,
         tokens_per_s=problem.tokens / seconds if seconds else 0.0,
         tflops=problem.flops / seconds / 1e12 if seconds else 0.0,
         flops=problem.flops,
         flops_issued=sum(part.flops for part in counts),
-        floor_us=floor_seconds(recording) * 1e6,
+        floor_us=_floor(call) * 1e6,
         bound=bound,
         why=why,
-        traffic=_traffic(recording, call, chip),
+        traffic=_traffic(call, timed, chip),
         compulsory_bytes=problem.compulsory_bytes,
-        reduction_rounds=recording.rounds,
-        reduction_messages=sum(part.marks["partial"] for part in counts),
-        cores_active=max((launch.cores for launch in _main(recording, call)), default=0),
-        work_items=sum(len(launch.launch.items) for launch in schedule.launches),
-        scratch_bytes=max((launch.footprint["scratch"].bytes for launch in schedule.launches), default=0),
+        reduction_rounds=call.rounds,
+        reduction_messages=sum(part.marks[PARTIAL] for part in counts),
+        cores_active=max((launch.cores for launch in _main(call, timed)), default=0),
+        work_items=sum(map(len, call.launches)),
+        scratch_bytes=call.scratch_bytes,
         instructions=sum((part.instructions for part in counts), Counter()),
         utilization=utilization,
         clock_mhz=(longest.clock if longest else chip.clock) / 1e6,
-        stages=_stages(recording, call),
-        plan=_plain(dict(schedule.plan.facts)),
+        stages=_stages(call, timed),
+        plan=_plain(dict(call.plan.facts)),
         basis=fit.basis,
         basis_detail=fit.origin,
         typical_error_pct=fit.typical_error_pct,
-        ceilings=ceilings,
-        noc=_noc(call, chip),
+        shortcut=Shortcut(skipped_share=timed.skipped_share, error_pct=100 * timed.error),
+        ceilings=_ceilings(call),
+        noc=_noc(timed, chip),
         **settings,
     )
 
 
-def floor_seconds(recording: Recording) -> float:
-    """The roofline: useful FLOPs at the peak rate, or compulsory bytes at data-sheet bandwidth."""
-    problem, chip = recording.schedule.problem, recording.schedule.chip
-    return max(problem.floor_flops / _peak(recording), sum(problem.compulsory_bytes.values()) / chip.dram.bandwidth)
+def _floor(call: Call) -> float:
+    """The roofline, in seconds: useful FLOPs at the peak rate, or compulsory bytes at data-sheet bandwidth."""
+    problem = call.problem
+    return max(problem.floor_flops / _peak(call), sum(problem.compulsory_bytes.values()) / call.chip.dram.bandwidth)
 
 
-def _main(recording: Recording, call: Call) -> list[Any]:
+def _main(call: Call, timed: Timed) -> list[Played]:
     """The launches that multiply; helpers that copy or merge may spread wider than the kernel itself."""
-    pairs = list(zip(recording.launches, call.launches, strict=True))
-    return [played for launch, played in pairs if launch.counts.flops] or call.launches
+    return [
+        played for counts, played in zip(call.counts, timed.launches, strict=True) if counts.flops
+    ] or timed.launches
 
 
-def _peak(recording: Recording) -> float:
+def _peak(call: Call) -> float:
     """For the workload's type, or for any faster mode that the kernel uses."""
-    steps = {step for launch in recording.launches for section in launch.runs for step in section.steps}
-    modes = {(op.format, op.name) for step in steps for op in step.work if op.kind == "matmul"}
-    chip = recording.schedule.chip
-    return max(chip.peak_flops(*mode) for mode in {*modes, (recording.schedule.problem.workload.dtype, "")})
+    modes = {(call.problem.workload.dtype, "")}.union(*(counts.products for counts in call.counts))
+    return max(call.chip.peak_flops(*mode) for mode in modes)
 
 
-def _ceilings(recording: Recording) -> Ceilings:
-    chip = recording.schedule.chip
+def _ceilings(call: Call) -> Ceilings:
+    chip = call.chip
     bandwidth = {name: cache.bandwidth for name, cache in chip.caches.items()} | {"dram": chip.dram.bandwidth}
-    return Ceilings(tflops=_peak(recording) / 1e12, bandwidth={name: rate / 1e12 for name, rate in bandwidth.items()})
+    return Ceilings(tflops=_peak(call) / 1e12, bandwidth={name: rate / 1e12 for name, rate in bandwidth.items()})
 
 
-def _traffic(recording: Recording, call: Call, chip: Chip) -> list[Traffic]:
+def _traffic(call: Call, timed: Timed, chip: Chip) -> list[Traffic]:
     memories = [*chip.caches, "dram"]
     # Messages without a NoC, and tiles that are handed over, go out to shared memory and come back.
-    relayed = ["requested", *memories[: shared_level(Machine(chip)) + 1]]
+    relayed = ["requested", *memories[: shared_level(chip) + 1]]
     read: Counter[tuple[str, str]] = Counter()
     written: Counter[tuple[str, str]] = Counter()
-    for launch, played in zip(recording.launches, call.launches, strict=True):
-        counts = launch.counts
-        for name, tensor in counts.tensors.items():
+    for counts, played in zip(call.counts, timed.launches, strict=True):
+        for name, tensor in counts.buffers.items():
             reached = dict(zip(memories, played.reads[name], strict=True))
             for level in ("requested", *memories, *(["noc"] if chip.noc else [])):
                 read[level, tensor.label or name] += round(reached.get(level, counts.read[name]))
                 written[level, tensor.label or name] += counts.written[name]
-        handed = counts.handed if hands_over(chip) else 0
+        handed = counts.handed if chip.hands_over else 0
         for name, levels, back, out in (
             ("message", ["noc"] if chip.noc else relayed, counts.received, counts.sent),
             ("handover", relayed, handed, handed),
@@ -111,10 +107,10 @@ def _traffic(recording: Recording, call: Call, chip: Chip) -> list[Traffic]:
     ]
 
 
-def _stages(recording: Recording, call: Call) -> list[Stage]:
+def _stages(call: Call, timed: Timed) -> list[Stage]:
     stages = []
-    for launch, played, overhead in zip(recording.launches, call.launches, call.overheads, strict=True):
-        name = launch.scheduled.launch.name
+    for launch, played in zip(call.launches, timed.launches, strict=True):
+        name, overhead = launch.name, played.overhead
         stages.append(Stage(kind="launch", name=name, launch=name, time_us=(overhead + played.seconds) * 1e6))
         if named := {stage: time for stage, time in played.stages.items() if stage}:
             # Stalls of items that share a core overlap, so their sum can exceed the launch.
@@ -125,20 +121,20 @@ def _stages(recording: Recording, call: Call) -> list[Stage]:
     return stages
 
 
-def _noc(call: Call, chip: Chip) -> NocLoad | None:
+def _noc(timed: Timed, chip: Chip) -> NocLoad | None:
     if chip.noc is None:
         return None
     busy: dict[Any, float] = {}
-    for launch in call.launches:
+    for launch in timed.launches:
         busy |= {link: busy.get(link, 0.0) + seconds for link, seconds in launch.links.items()}
-    active = sorted({position for launch in call.launches for position in launch.positions.values()})
+    active = sorted({position for launch in timed.launches for position in launch.positions})
     return NocLoad(
         size=chip.noc.size,
         cores=active,
         idle_cores=sorted({(x, y) for x in chip.noc.columns for y in chip.noc.rows} - set(active)),
         banks=list(chip.noc.banks),
         links=[
-            (net, a[0], a[1], b[0], b[1], round(time / call.seconds, 4)) for (net, a, b), time in sorted(busy.items())
+            (net, a[0], a[1], b[0], b[1], round(time / timed.seconds, 4)) for (net, a, b), time in sorted(busy.items())
         ],
     )
 

@@ -7,7 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hwspecs.support.units import format_bytes
-from perfsim._results.result import Result
+from perfsim._results.result import Result, Shortcut
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -151,10 +151,18 @@ def _summary(r: Result) -> list[tuple[str, str]]:
         ("instructions", ", ".join(f"{count:,} {name}" for name, count in r.instructions.items())),
         ("busy", ", ".join(f"{name} {share:.0%}" for name, share in r.utilization.items())),
         ("basis", f"{r.basis} ({r.basis_detail}){error}; {r.cache} cache, {r.timing} timing, {r.mode} mode"),
+        ("shortcut", _shortcut(r.shortcut)),
         ("check", describe_check(r.check) if r.check else ""),
         *(("note", note) for note in r.notes),
     ]
     return [(name, text) for name, text in rows if text]
+
+
+def _shortcut(shortcut: Shortcut | None) -> str:
+    if not (shortcut and shortcut.skipped_share):
+        return ""
+    share = min(shortcut.skipped_share, 0.999)
+    return f"{share:.1%} of the work repeats and was skipped, so the time may be {shortcut.error_pct:.2g}% from --exact"
 
 
 def _model(model: Mapping[str, Any]) -> str:

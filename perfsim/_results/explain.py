@@ -1,10 +1,13 @@
 """What limits a call, and a sentence that says so."""
 
+from dataclasses import replace
+
 from hwspecs.interface import Chip
 from hwspecs.support.units import format_bytes
-from perfsim._engine.call import Call
-from perfsim._engine.launch import Played
-from perfsim._engine.recording import LaunchRecording, Recording
+from kernels_ref.interface import Call, declared_mark
+from kernels_ref.ir import Counts
+from perfsim._model.call import Timed
+from perfsim._model.outcome import Played
 from perfsim._results.result import Bound
 
 # A shared pipe that is busy for this share of a launch is its limit, whatever the cores do.
@@ -12,40 +15,47 @@ _SATURATED = 0.8
 _HALF = 0.5
 
 
-def explain(recording: Recording, call: Call, chip: Chip) -> tuple[Bound, str, dict[str, float]]:
+def explain(call: Call, timed: Timed, chip: Chip) -> tuple[Bound, str, dict[str, float]]:
     """The limiter of the longest launch, why, and how busy each resource is over the whole call."""
     if not call.launches:
         return "launch", "Every sequence is idle, so nothing is launched.", {}
-    pairs = list(zip(recording.launches, call.launches, strict=True))
-    busy = [_busy(launch, played, chip) for launch, played in pairs]
-    utilization = {name: round(min(1, sum(part[name] for part in busy) / call.seconds), 4) for name in busy[0]}
-    working = sum(played.seconds for played in call.launches)
-    if (overhead := call.seconds - working) > working:
+    pairs = [(counts, _with_vector_marks(own, call)) for counts, own in zip(call.counts, timed.launches, strict=True)]
+    busy = [_busy(counts, played, chip) for counts, played in pairs]
+    utilization = {name: round(min(1, sum(part[name] for part in busy) / timed.seconds), 4) for name in busy[0]}
+    working = sum(played.seconds for played in timed.launches)
+    if (overhead := timed.seconds - working) > working:
         launches = f"{len(pairs)} launch{'es' * (len(pairs) > 1)}"
-        why = f"The fixed cost of {launches} is {overhead / call.seconds:.0%} of the time; there is little work."
+        why = f"The fixed cost of {launches} is {overhead / timed.seconds:.0%} of the time; there is little work."
         return "launch", why, utilization
     longest = max(range(len(pairs)), key=lambda number: pairs[number][1].seconds)
-    bound, why = _limiter(*pairs[longest], busy[longest], chip)
+    bound, why = _limiter(*pairs[longest], len(call.launches[longest]), busy[longest], chip)
     if len(pairs) > 1:
-        why = f"In the '{pairs[longest][0].scheduled.launch.name}' launch, {why}"
+        why = f"In the '{call.launches[longest].name}' launch, {why}"
     return bound, why[0].upper() + why[1:], utilization
 
 
-def _busy(launch: LaunchRecording, played: Played, chip: Chip) -> dict[str, float]:
+def _with_vector_marks(played: Played, call: Call) -> Played:
+    """Some marks stand for vector work, and so count as that and not as stalls."""
+    work = sum(seconds for name, seconds in played.marks.items() if seconds and declared_mark(name, call.kernel).vector)
+    busy = {"vector": played.busy["vector"] + work, "stall": played.busy["stall"] - work}
+    return replace(played, busy=played.busy | busy)
+
+
+def _busy(counts: Counts, played: Played, chip: Chip) -> dict[str, float]:
     """The seconds for which each resource works. Units are averaged over the whole chip."""
     rates = [*(cache.bandwidth for cache in chip.caches.values()), chip.dram.bandwidth * chip.dram.efficiency]
-    pipes = [_moved(launch, played, level) / rate for level, rate in enumerate(rates)]
+    pipes = [_moved(counts, played, level) / rate for level, rate in enumerate(rates)]
     busy = {"dram": pipes[-1]}
     busy |= {"cache": max(pipes[:-1])} if chip.caches else {}
     busy |= {"noc": max(played.links.values(), default=0.0)} if chip.noc else {}
     return busy | {unit: played.busy[unit] * played.cores / chip.cores for unit in ("matrix", "vector")}
 
 
-def _moved(launch: LaunchRecording, played: Played, level: int) -> float:
-    return sum(reach[level] for reach in played.reads.values()) + launch.counts.written.total()
+def _moved(counts: Counts, played: Played, level: int) -> float:
+    return sum(reach[level] for reach in played.reads.values()) + counts.written.total()
 
 
-def _limiter(launch: LaunchRecording, played: Played, busy: dict[str, float], chip: Chip) -> tuple[Bound, str]:
+def _limiter(counts: Counts, played: Played, items: int, busy: dict[str, float], chip: Chip) -> tuple[Bound, str]:
     seconds = played.seconds or 1.0
     pipes: list[Bound] = [name for name in ("dram", "cache", "noc") if name in busy]
     pipe = max(pipes, key=busy.__getitem__)
@@ -57,10 +67,10 @@ def _limiter(launch: LaunchRecording, played: Played, busy: dict[str, float], ch
     core_share = max(core_share, min(1.0, matrix / seconds))
 
     if pipe_share >= _SATURATED or (pipe_share >= max(_HALF, core_share * played.seated)):
-        return pipe, _pipe_sentence(pipe, pipe_share, launch, played, chip)
+        return pipe, _pipe_sentence(pipe, pipe_share, counts, played, chip)
     if played.seated < _HALF:
         return "occupancy", (
-            f"{len(launch.scheduled.launch.items):,} work items keep only {played.seated:.0%} of the chip's "
+            f"{items:,} work items keep only {played.seated:.0%} of the chip's "
             f"{chip.cores} cores occupied; more or more even items would fill it."
         )
     parts = {"matrix": matrix, "vector": played.busy["vector"], "stall": played.busy["stall"]}
@@ -81,10 +91,10 @@ def _limiter(launch: LaunchRecording, played: Played, busy: dict[str, float], ch
     return "matrix", f"{what} {share:.0%} of a core's time{clock}."
 
 
-def _pipe_sentence(pipe: Bound, share: float, launch: LaunchRecording, played: Played, chip: Chip) -> str:
+def _pipe_sentence(pipe: Bound, share: float, counts: Counts, played: Played, chip: Chip) -> str:
     level = 0 if pipe == "cache" else -1
-    moved = _moved(launch, played, level)
-    times = moved / max(1, sum(launch.distinct.values()))
+    moved = _moved(counts, played, level)
+    times = moved / max(1, sum(counts.distinct.values()))
     again = f", which is {times:.1f} times the data, as tiles are read again" if times >= 1.5 else ""
     name = {"dram": "DRAM", "cache": "the cache", "noc": "the busiest NoC link"}[pipe]
     rate = moved / played.seconds / 1e9

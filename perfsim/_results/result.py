@@ -39,6 +39,13 @@ class Ceilings(Model):
     bandwidth: dict[str, float]
 
 
+class Shortcut(Model):
+    """The share of the operations that was not played, and how far the time may therefore be from exact mode's."""
+
+    skipped_share: float
+    error_pct: float
+
+
 class Replay(Model):
     """What it takes, beside the inputs, to play the call again."""
 
@@ -103,6 +110,8 @@ class Result(Model):
     basis: Literal["calibrated", "transferred", "datasheet"]
     basis_detail: str
     typical_error_pct: float | None
+    shortcut: Shortcut | None = None
+    """None in a result of version 0.1, which did not say."""
     check: dict[str, Any] | None = None
     model: dict[str, Any] | None = None
     tuning: dict[str, Any] | None = None
@@ -137,6 +146,7 @@ class Result(Model):
                 found |= {f"{level}_{way}_{tensor}": size for tensor, size in sizes.items()}
             found[f"{level}_bytes"] = found[f"{level}_read"] + found[f"{level}_write"]
         tables = {"": self.plan, "instructions_": self.instructions, "check_": self.check, "model_": self.model}
+        tables["shortcut_"] = dict(self.shortcut or {})
         for prefix, table in tables.items():
             numeric = {prefix + key: value for key, value in (table or {}).items() if isinstance(value, int | float)}
             found |= {key: value for key, value in numeric.items() if key not in found}

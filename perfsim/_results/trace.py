@@ -7,11 +7,11 @@ from typing import Any
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, write_text
-from perfsim._engine.call import CacheState, Timing, play
-from perfsim._engine.launch import EXACT
-from perfsim._engine.recording import Recording
-from perfsim._engine.timeline import Full, Timeline
-from perfsim._profiles.basis import Fitted
+from perfsim._folding.budget import DEFAULT
+from perfsim._folding.fold import Folder
+from perfsim._model.call import Conditions, play
+from perfsim._model.recording import Recording
+from perfsim._model.timeline import Full, Timeline
 from perfsim._results.result import Trace
 
 MOST_SPANS = 100_000
@@ -22,27 +22,26 @@ _LEAST_CORES = 8
 
 def trace(
     recording: Recording,
-    fit: Fitted,
-    cache: CacheState,
-    timing: Timing,
+    conditions: Conditions,
     cores: Collection[int] | None = None,
     most_spans: int = MOST_SPANS,
 ) -> Trace:
     """A timeline of `cores`; by default, of as many as stay useful."""
-    chip = fit.chip
+    chip = conditions.chip
     for core in cores or ():
         if not 0 <= core < chip.cores:
             raise InputError(f"{chip.name} has cores 0 to {chip.cores - 1}, and no core {core} to trace.")
     if cores is None:
         spans = _SPANS_A_STEP * max(1, min(recording.steps, _MOST_STEPS))
         cores = range(min(chip.cores, max(_LEAST_CORES, chip.cores * most_spans // spans)))
-    timeline = Timeline(set(cores), most_spans=most_spans, patience=_SPANS_A_STEP * _MOST_STEPS)
+    timeline, whole = Timeline(set(cores), most_spans, _MOST_STEPS), False
     with suppress(Full):
-        play(recording, chip, fit.constants, EXACT, cache, timing, timeline)
+        play(recording, conditions, Folder(DEFAULT), timeline)
+        whole = True
     notes = []
     if len(timeline.cores) < chip.cores:
         notes.append(f"is cut to {len(timeline.cores)} of {chip.cores} cores (choose them with --trace-cores)")
-    if timeline.patience < 0 or len(timeline.spans) >= most_spans:
+    if not whole:
         notes.append(f"stops after the first {max((span.end_us for span in timeline.spans), default=0):,.1f} us")
     return Trace(
         spans=[(*span[:3], round(span.start_us, 5), round(span.end_us, 5), span.label) for span in timeline.spans],

@@ -1,27 +1,25 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from calls import checked_output, in_a_step
 from ties import BROKEN, broken_ties
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
-from kernels_ref._frontends.tiles.recorder import Loop
-from kernels_ref.ir.counts import count
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 KERNEL = load_kernel("aiter-v3")
 MI300X = load_chip("mi300x")
 
 
 def planned(config=None, chip=MI300X, **workload):
-    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+    return prepare(KERNEL, chip, workload, config)
 
 
 def a_waves_step(plan, kind):
     """The amount of one kind of operation that each of eight waves does in a step."""
-    loop = next(part for part in plan.launches[0].tasks[0].skeleton.parts if isinstance(part, Loop))
-    return sum(op.amount for op in loop.ops if op.kind == kind) / 8
+    return in_a_step(plan.launches[0], kind) / 8
 
 
 @pytest.mark.parametrize(
@@ -39,10 +37,7 @@ def a_waves_step(plan, kind):
 )
 def test_it_matches_the_oracle_and_records_what_it_does(workload, config):
     plan = planned(config, **workload)
-    arrays = plan.problem.generate(0)
-    output, watched = compute(plan, arrays, watch=True)
-    assert plan.problem.check(arrays, output).passed
-    assert not any(task.skeleton.unrolled_because for scheduled in watched.launches for task in scheduled.tasks)
+    checked_output(plan)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -77,7 +72,7 @@ def test_each_query_head_and_tile_reads_all_keys():
 
 
 def test_causal_pairs_halve_the_grid_and_are_equally_long():
-    (launch,) = planned(seq_q=2048, causal=True).launches
+    (launch,) = planned(seq_q=2048, causal=True).placed
     steps = [
         sum(sweep.blocks._count for turn in t.task.arguments["turns"] for sweep in turn.sweeps) for t in launch.tasks
     ]
@@ -97,7 +92,7 @@ def test_causal_pairs_halve_the_grid_and_are_equally_long():
 )
 def test_when_head_h_runs_on_die_h_mod_8(workload, config, swizzled):
     plan = planned(config, batch=2, **workload)
-    items = plan.launches[0].launch.items
+    items = plan.placed[0].launch.items
     assert plan.config["swizzle"] == np.array_equal(items.head % 8, np.arange(len(items)) % 8) == swizzled
 
 

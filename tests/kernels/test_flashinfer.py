@@ -117,7 +117,7 @@ def test_mla_pairs_thread_blocks_and_can_leave_a_short_second_round():
     assert Counter(Counter(main_launch(even).launch.items.core.tolist()).values()) == {1: 128}
     assert Counter(Counter(main_launch(uneven).launch.items.core.tolist()).values()) == {1: 120, 2: 12}
     assert counted(even).read["k"] == 2 * 16 * 4096 * 576 * 2
-    assert even.launches[-1].launch.chained
+    assert even.placed[-1].launch.chained
 
 
 @pytest.mark.parametrize(

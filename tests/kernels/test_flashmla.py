@@ -5,7 +5,6 @@ from nvidia_checks import OTHER_CHIPS, assert_matches_torch, assert_sound, count
 
 from kernels_ref import Refusal
 from kernels_ref._kernels.nvidia.flashmla import fill_parts
-from kernels_ref.ir.counts import reduction_rounds
 
 
 @pytest.mark.parametrize(
@@ -42,7 +41,7 @@ def test_schedule(batch, keys, budget, busy, pieces):
     assert tiles(s) == (64, 64)
     assert len(set(main_launch(s).launch.items.core)) == 2 * busy
     was_cut = pieces > batch
-    assert ("merge" in names(s), reduction_rounds(s)) == (was_cut, was_cut)
+    assert ("merge" in names(s), s.rounds) == (was_cut, was_cut)
     assert counted(s).marks["partial"] == 2 * pieces * was_cut
 
 

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from calls import checked_output
 
 import hwspecs
 from hwspecs._catalog import load_chip
 from kernels_ref import InputError, Refusal, attention, execute, load_kernel, moa
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
 from kernels_ref._kernels.moa import build
 from kernels_ref._kernels.moa.evidence import exactness, lane_strides, sequential_reference
-from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 KERNEL = load_kernel("moa-decode")
 CHIPS = sorted(path.stem for path in Path(hwspecs.__file__).parent.glob("chips/*.toml"))
@@ -39,7 +39,7 @@ def default_build(tmp_path_factory):
 
 
 def planned(workload, config=None, chip="a100"):
-    return schedule(KERNEL, KERNEL.pose(workload), config, load_chip(chip))
+    return prepare(KERNEL, load_chip(chip), workload, config)
 
 
 def counted(workload, config=None, chip="a100"):
@@ -58,10 +58,7 @@ def normal(*shapes):
 )
 def test_it_matches_the_oracle_and_folds(workload, config):
     s = planned(workload, config)
-    arrays = s.problem.generate(0)
-    output, ran = compute(s, arrays, watch=True)
-    assert s.problem.check(arrays, output).passed
-    assert not any(task.skeleton.unrolled_because for launch in ran.launches for task in launch.tasks)
+    checked_output(s)
     assert planned(workload, s.config).config == s.config
 
 
@@ -94,7 +91,7 @@ def test_scores_spill_to_a_tensor_of_their_own_once_they_do_not_fit():
     fitting = (164 * 1024 - 2 * 128 * 64 * 4) // 4  # what two buffers of K leave of an A100's shared memory
     on_chip = planned({"seq_kv": fitting, "head_dim": 64})
     assert on_chip.config["scores"] == "l1"
-    assert on_chip.launches[0].footprint["scratch"].bytes == 164 * 1024
+    assert on_chip.placed[0].footprint["scratch"].bytes == 164 * 1024
     n = fitting + 1
     counts = counted({"seq_kv": n, "head_dim": 64})
     assert counts.read == {"q": 256, "k": 256 * n, "v": 256 * n, "scores": 8 * n}
@@ -113,7 +110,7 @@ def test_splits_read_q_again_and_merge_in_one_round():
     s = planned({"seq_kv": 4096, "head_dim": 64}, {"splits": 8})
     counts = count(*s.launches, chip=s.chip)
     assert (counts.read["q"], counts.read["k"]) == (8 * 256, 4096 * 256)
-    assert (counts.marks["partial"], reduction_rounds(s)) == (8, 1)
+    assert (counts.marks["partial"], s.rounds) == (8, 1)
 
 
 def test_refusals():

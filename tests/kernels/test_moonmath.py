@@ -1,15 +1,14 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from calls import checked_output, in_a_step
 from ties import BROKEN, broken_ties
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
-from kernels_ref._frontends.tiles.recorder import Loop
 from kernels_ref._kernels.amd.moonmath import tail_parts
-from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 KERNEL = load_kernel("moonmath")
 MI300X = load_chip("mi300x")
@@ -17,17 +16,16 @@ KIB = 1024
 
 
 def planned(config=None, chip=MI300X, **workload):
-    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+    return prepare(KERNEL, chip, workload, config)
 
 
 def launch(plan, name):
-    return next(scheduled for scheduled in plan.launches if scheduled.launch.name == name)
+    return next(scheduled for scheduled in plan.placed if scheduled.launch.name == name)
 
 
 def a_step(plan, kind):
     """The amount of one kind of operation in a step of the main loop."""
-    loop = next(part for part in launch(plan, "attention").tasks[0].skeleton.parts if isinstance(part, Loop))
-    return sum(op.amount for op in loop.ops if op.kind == kind)
+    return in_a_step(next(own for own in plan.launches if own.name == "attention"), kind)
 
 
 def normal_bf16(*shapes):
@@ -48,17 +46,14 @@ def normal_bf16(*shapes):
 )
 def test_it_matches_the_oracle_and_records_what_it_does(workload, config):
     plan = planned(config, **workload)
-    arrays = plan.problem.generate(0)
-    output, watched = compute(plan, arrays, watch=True)
-    assert plan.problem.check(arrays, output).passed
-    assert not any(task.skeleton.unrolled_because for scheduled in watched.launches for task in scheduled.tasks)
+    checked_output(plan)
 
 
 def test_a_split_tail_after_whole_rounds_matches_the_oracle():
     small = MI300X.model_copy(update={"cores": 8})
     done = execute(KERNEL, {"batch": 3, "heads_q": 3, "seq_q": 5, "seq_kv": 3073}, hardware=small, check=True)
     plan = planned(chip=small, **done.workload.given())
-    assert [scheduled.launch.name for scheduled in plan.launches] == ["pre-pass", "attention", "tail", "merge"]
+    assert [scheduled.launch.name for scheduled in plan.placed] == ["pre-pass", "attention", "tail", "merge"]
     assert done.check.passed
 
 
@@ -111,7 +106,7 @@ def test_the_third_q_tile_and_the_place_of_v_set_the_use_of_lds(config, rows, he
     assert plan.plan.facts["tile_q"] == rows
     assert launch(plan, "attention").footprint["scratch"].bytes == held * KIB
     assert a_step(plan, "matmul") == read * KIB
-    assert (plan.launches[0].launch.name == "pre-pass") == ("v_place" not in config)
+    assert (plan.placed[0].launch.name == "pre-pass") == ("v_place" not in config)
 
 
 def test_v_and_the_third_q_tile_do_not_both_fit_in_lds():
@@ -141,7 +136,7 @@ def test_the_tail_split_of_the_published_shapes(batch, heads, length, workgroups
     facts = plan.plan.facts
     assert (facts["workgroups"], facts["tail_workgroups"], facts["tail_parts"]) == (workgroups, tail, parts)
     assert facts["swizzled"] == (parts == 1)
-    assert reduction_rounds(plan) == (parts > 1)
+    assert plan.rounds == (parts > 1)
     assert count(*plan.launches, chip=MI300X).marks["partial"] == tail * parts * (parts > 1)
 
 

@@ -3,15 +3,15 @@ from collections import Counter
 import ml_dtypes
 import numpy as np
 import pytest
+from calls import checked_output, operations
 
 from hwspecs import InputError, Refusal, chip_names, load_chip
-from kernels_ref import execute, load_kernel
+from kernels_ref import execute, ir, load_kernel
 from kernels_ref._api.logits import mqa_logits
 from kernels_ref._calls.arrays import write_arrays
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
 from kernels_ref._frontends.tiles.tensors import Blocks
-from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 from kernels_ref.problems.logits import contest_workload
 
 KERNEL = load_kernel("mqa-logits")
@@ -20,7 +20,7 @@ both_schedules = pytest.mark.parametrize("chip", [SME, GPU], ids=["sme", "deepge
 
 
 def planned(chip, config=None, **workload):
-    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+    return prepare(KERNEL, chip, workload, config)
 
 
 def counted(chip, config=None, **workload):
@@ -28,7 +28,7 @@ def counted(chip, config=None, **workload):
 
 
 def blocks_by_core(plan):
-    scheduled = next(scheduled for scheduled in plan.launches if scheduled.launch.name == "logits")
+    scheduled = next(scheduled for scheduled in plan.placed if scheduled.launch.name == "logits")
     items, blocks = scheduled.launch.items, Counter()
     for task, core in zip(items.task, items.core.tolist(), strict=True):
         blocks[core] += sum(slot._count for slot in scheduled.tasks[task].slots if isinstance(slot, Blocks))
@@ -64,10 +64,7 @@ def arrays():
 )
 def test_it_matches_the_oracle_and_records_what_it_does(chip, workload):
     plan = planned(chip, **workload)
-    inputs = plan.problem.generate(0)
-    output, watched = compute(plan, inputs, watch=True)
-    assert plan.problem.check(inputs, output).passed
-    assert not any(task.skeleton.unrolled_because for scheduled in watched.launches for task in scheduled.tasks)
+    output = checked_output(plan)
     counts = count(*plan.launches, chip=chip)
     assert all((counts.read + counts.written)[name] >= size for name, size in plan.problem.compulsory_bytes.items())
     assert plan.problem.flops == 2 * np.isfinite(output).sum() * np.prod(plan.problem.q.shape[1::2]) <= counts.flops
@@ -143,14 +140,12 @@ def test_the_check_catches_what_cos_diff_misses():
 def test_contest_case_1_at_its_mean_length():
     plan = planned(SME, batch=32, seq_q=2, seq_kv=1024, page_size=64, max_model_len=8192)
     counts = count(*plan.launches, chip=SME)
-    assert counts.read == {"q": 2**20, "q_packed": len(plan.launches[1].tasks) * 2**15, "k": 2**23, "weights": 66 * 512}
+    assert counts.read == {"q": 2**20, "q_packed": len(plan.placed[1].tasks) * 2**15, "k": 2**23, "weights": 66 * 512}
     assert counts.written == {"q_packed": 2**20, "out": 2**21}
     assert counts.instructions == {"bfmopa": 512 * 2 * 1024}
     assert blocks_by_core(plan) == [512 * (i + 1) // 38 - 512 * i // 38 for i in range(38)]
-    assert reduction_rounds(plan) == 0
-    stages = {
-        flow.op.stage for launch in plan.launches for task in launch.tasks for flow in task.skeleton.recorder.flows
-    }
+    assert plan.rounds == 0
+    stages = {op.stage for launch in plan.launches for op in operations(launch, ir.Work)}
     assert stages == {"pack_q", "schedule", "pack_k", "score", "reduce", "mask"}
 
 
@@ -160,9 +155,7 @@ def test_a_partial_page_takes_a_round_for_each_16_keys(keys, instructions):
 
 
 def test_prefetch_holds_a_second_page():
-    on, off = (
-        planned(SME, {"prefetch": value}, seq_kv="8k").launches[1].footprint["scratch"] for value in (True, False)
-    )
+    on, off = (planned(SME, {"prefetch": value}, seq_kv="8k").placed[1].footprint["scratch"] for value in (True, False))
     assert (on.buffers["k"], off.buffers["k"]) == (2 * 16384, 16384)
 
 
@@ -173,7 +166,7 @@ def test_deepgemm_deals_256_key_segments_and_reads_132_bytes_a_key():
 
 
 def test_unpaged_deepgemm_never_splits_keys_and_rereads_them_for_each_tile():
-    assert len(planned(GPU, seq_kv="128k", dtype="fp8").launches[0].launch.items) == 1
+    assert len(planned(GPU, seq_kv="128k", dtype="fp8").placed[0].launch.items) == 1
     assert counted(GPU, heads_q=32, seq_q=8, seq_kv=1000, dtype="fp8").read["k"] == (996 + 1000) * 132
 
 
@@ -195,7 +188,7 @@ def test_the_tail_is_written_only_with_clean_logits(chip):
 def test_it_fits_every_chip_and_its_resolved_config_repeats(name):
     chip = load_chip(name)
     done = execute(KERNEL, {"seq_q": 3, "seq_kv": [300, 70], "page_size": 64}, hardware=chip, check=True)
-    again = schedule(KERNEL, KERNEL.pose(done.workload.model_dump()), done.config, chip)
+    again = prepare(KERNEL, chip, done.workload.model_dump(), done.config)
     assert done.check.passed
     assert again.config == done.config
     outer_products = any(unit.instruction == "bfmopa" for unit in chip.units.values())

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
+from calls import checked_output, operations
 
 from hwspecs import Refusal, chip_names, load_chip
-from kernels_ref import attention, execute, load_kernel
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
+from kernels_ref import attention, execute, ir, load_kernel
 from kernels_ref._kernels.tenstorrent.common import grid_columns
 from kernels_ref._kernels.tenstorrent.decode import deal_chunks, tree_step
-from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 KERNEL = load_kernel("tt-decode")
 WORMHOLE, BLACKHOLE = load_chip("wormhole-n150"), load_chip("blackhole-p100a")
@@ -19,7 +19,7 @@ SLICED = {"tile_kv": 128, "head_slices": 4, "q_in_l1": True}
 
 
 def planned(workload, chip=WORMHOLE, **config):
-    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+    return prepare(KERNEL, chip, workload, config)
 
 
 def counted(plan):
@@ -27,13 +27,11 @@ def counted(plan):
 
 
 def cores(plan):
-    return plan.launches[-1].launch.items.core.tolist()
+    return plan.placed[-1].launch.items.core.tolist()
 
 
-def operations(plan, kind):
-    return [
-        flow.op for task in plan.launches[-1].tasks for flow in task.skeleton.recorder.flows if flow.op.kind == kind
-    ]
+def loads(plan):
+    return operations(plan.launches[-1], ir.Load)
 
 
 AWKWARD = [
@@ -52,10 +50,7 @@ AWKWARD = [
 @pytest.mark.parametrize(("workload", "config"), AWKWARD)
 def test_matches_the_oracle_and_records_what_it_ran(workload, config):
     plan = planned(workload, **config)
-    arrays = plan.problem.generate(0)
-    output, watched = compute(plan, arrays, watch=True)
-    assert plan.problem.check(arrays, output).passed
-    assert not any(task.skeleton.unrolled_because for launch in watched.launches for task in launch.tasks)
+    checked_output(plan)
     again = planned(workload, **plan.config)
     assert (again.config, counted(again).read) == (plan.config, counted(plan).read)
 
@@ -78,7 +73,7 @@ def test_eight_sequences_of_8k_keys():
     plan = planned(MQA | {"batch": 8})
     counts = counted(plan)
     assert counts.read["k"] + counts.read["v"] == 17_825_792
-    assert (cores(plan), reduction_rounds(plan), counts.marks["partial"]) == (list(range(64)), 3, 56)
+    assert (cores(plan), plan.rounds, counts.marks["partial"]) == (list(range(64)), 3, 56)
     assert counts.sent == counts.received == 56 * (4 + 2) * 1024  # half tiles: four of output, a maximum and a sum
     assert (plan.config["tile_kv"], plan.plan.generation) == (512, "tt-decode")
 
@@ -140,7 +135,7 @@ def test_the_vendors_trees(ranks, rounds):
 def test_rounds_of_both_reductions(ranks, q_in_l1):
     config = {"max_cores_per_head": ranks, "tile_kv": 128, "q_in_l1": q_in_l1}
     tree, serial = (planned(MQA, BLACKHOLE, reduce=reduce, **config) for reduce in ("tree", "serial"))
-    assert (reduction_rounds(tree), reduction_rounds(serial)) == (np.ceil(np.log2(ranks)), ranks - 1)
+    assert (tree.rounds, serial.rounds) == (np.ceil(np.log2(ranks)), ranks - 1)
     assert counted(tree).marks["partial"] == counted(serial).marks["partial"] == ranks - 1
 
 
@@ -155,24 +150,24 @@ def test_cores_without_keys_stay_idle():
     [({}, {}, 9), ({}, {"reduce": "serial"}, 4), ({"heads_q": 32}, {}, 4), ({"dtype": "bfp8"}, {}, 8)],
 )
 def test_open_reads_on_64_cores(fields, config, pages):
-    assert {op.limit for op in operations(planned(MQA | {"batch": 8} | fields, **config), "load")} == {pages}
+    assert {op.max_open for op in loads(planned(MQA | {"batch": 8} | fields, **config))} == {pages}
 
 
 def test_only_an_unpaged_k_is_read_by_columns():
-    assert {op.name for op in operations(planned(MQA), "load")} == {"rows", "columns"}
-    assert {op.name for op in operations(planned(MQA | {"page_size": 32}), "load")} == {"rows"}
+    assert {op.by_columns for op in loads(planned(MQA))} == {False, True}
+    assert {op.by_columns for op in loads(planned(MQA | {"page_size": 32}))} == {False}
 
 
 def test_compute_settings_reach_the_operations():
     plan = planned(MQA, max_cores_per_head=1, fidelity="hifi4", exact_exp=True, fp32_acc=True, reduce="serial")
-    assert {(op.name, op.shape[0]) for op in operations(plan, "matmul")} == {("hifi4", 32)}
-    assert {op.name for op in operations(plan, "exp")} == {"exact"}
+    assert {(op.mode, op.shape[0]) for op in operations(plan.launches[-1], ir.Matmul)} == {("hifi4", 32)}
+    assert {op.mode for op in operations(plan.launches[-1], ir.Vector) if op.kind == "exp"} == {"exact"}
     assert (counted(plan).marks["fp32_acc"], plan.plan.generation) == (16, "tt-decode-2024")
 
 
 def test_each_slice_rereads_the_cache_and_fetches_q_from_its_root():
     plan = planned(MLA, BLACKHOLE, **SLICED)
-    counts, items = counted(plan), plan.launches[0].launch.items
+    counts, items = counted(plan), plan.placed[0].launch.items
     assert plan.plan.facts["cores_per_head"] == 6
     assert counts.read == {"k": 16 * 9 * 4 * 18 * 1088}
     assert counts.sent == 16 * 5 * (18 + 16 + 2) * 2048
@@ -188,7 +183,7 @@ def test_grid_shapes():
 
 
 def test_l1_buffers():
-    assert planned(GQA).launches[0].footprint["scratch"].bytes == 516_096
+    assert planned(GQA).placed[0].footprint["scratch"].bytes == 516_096
     config = {"cores": 64, "max_cores_per_head": 64, "tile_kv": 256}
     with pytest.raises(Refusal, match=r"1,881,088 bytes .* L1 .* reduction inbox .* It fits with \w+=\d+"):
         planned(MQA | {"head_dim": 512}, BLACKHOLE, **config)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+from calls import checked_output, operations
 
 from hwspecs import Refusal, chip_names, load_chip
-from kernels_ref import attention, execute, load_kernel
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
+from kernels_ref import attention, execute, ir, load_kernel
 from kernels_ref._kernels.tenstorrent.dealing import deal_blocked, deal_pairs
-from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 KERNEL = load_kernel("tt-prefill")
 WORMHOLE, BLACKHOLE = load_chip("wormhole-n150"), load_chip("blackhole-p100a")
@@ -16,7 +16,7 @@ CHUNK_BYTES = 16 * 1088
 
 
 def planned(workload, chip=WORMHOLE, **config):
-    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+    return prepare(KERNEL, chip, workload, config)
 
 
 def counted(plan):
@@ -49,11 +49,8 @@ CONFIGS = [
 @pytest.mark.parametrize("workload", AWKWARD)
 def test_matches_the_oracle_and_records_what_it_ran(workload, config):
     plan = planned(workload, **config)
-    arrays = plan.problem.generate(0)
-    output, watched = compute(plan, arrays, watch=True)
-    assert plan.problem.check(arrays, output).passed
-    assert not any(task.skeleton.unrolled_because for launch in watched.launches for task in launch.tasks)
-    assert reduction_rounds(plan) == 0
+    checked_output(plan)
+    assert plan.rounds == 0
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -79,7 +76,7 @@ def test_causal_prefill_rereads_k_and_v_whatever_the_group(heads_kv):
 
 
 def test_the_slowest_core_has_five_whole_pairs():
-    launch = planned(LLAMA, BLACKHOLE, **CHUNKS).launches[0].launch
+    launch = planned(LLAMA, BLACKHOLE, **CHUNKS).placed[0].launch
     steps = np.array([sum(blocks._count for blocks, _ in task.arguments["sweeps"]) for task in launch.items.tasks])
     assert np.bincount(launch.items.core, steps[launch.items.task]).tolist() == [165] * 72 + [132] * 38
     assert launch.columns == 11
@@ -144,15 +141,16 @@ def test_multicast_reads_once_for_a_group_and_gives_the_same_output(causal):
 
 def test_compute_settings_reach_the_operations():
     plan = planned({"seq_q": 32}, fidelity="lofi", exact_exp=True, fp32_acc=True)
-    ops = [flow.op for flow in plan.launches[0].tasks[0].skeleton.recorder.flows]
-    assert {(op.kind, op.name) for op in ops if op.kind in ("matmul", "exp")} == {("matmul", "lofi"), ("exp", "exact")}
-    assert {op.limit for op in ops if op.kind == "load"} == {4}
+    (launch,) = plan.launches
+    assert {op.mode for op in operations(launch, ir.Matmul)} == {"lofi"}
+    assert {op.mode for op in operations(launch, ir.Vector) if op.kind == "exp"} == {"exact"}
+    assert {op.max_open for op in operations(launch, ir.Load)} == {4}
     assert counted(plan).marks["fp32_acc"] == 1
 
 
 def test_l1_buffers():
     large = {"tile_q": 512, "tile_kv": 512}
-    assert planned(LLAMA, BLACKHOLE, **large).launches[0].footprint["scratch"].bytes == 1_736_704 - 2 * 256 * 576
+    assert planned(LLAMA, BLACKHOLE, **large).placed[0].footprint["scratch"].bytes == 1_736_704 - 2 * 256 * 576
     with pytest.raises(Refusal, match=r"1,441,792 bytes .* L1 .* scores .* It fits with tile_q=256"):
         planned(LLAMA, WORMHOLE, **large)
 

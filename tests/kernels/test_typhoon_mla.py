@@ -1,15 +1,16 @@
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
+from calls import checked_output
 
 import hwspecs
 from hwspecs._catalog import load_chip
 from kernels_ref import InputError, Refusal, execute, load_kernel
 from kernels_ref._api.mla import mla
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
-from kernels_ref.ir.counts import count, reduction_rounds
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 from perfsim import simulate
 
 KERNEL = load_kernel("typhoon-mla")
@@ -30,15 +31,15 @@ AWKWARD = [
 
 
 def planned(workload, config=None, chip="ascend-910b"):
-    return schedule(KERNEL, KERNEL.pose(workload), config, load_chip(chip))
+    return prepare(KERNEL, load_chip(chip), workload, config)
 
 
 def counted(s, *names):
-    return count(*(each for each in s.launches if not names or each.launch.name in names), chip=s.chip)
+    return count(*(each for each in s.launches if not names or each.name in names), chip=s.chip)
 
 
 def outline(s):
-    return [(each.launch.name, len(each.launch.items), each.footprint) for each in s.launches]
+    return [(each.launch.name, len(each.launch.items), each.footprint) for each in s.placed]
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +54,7 @@ def arrays():
 @pytest.mark.parametrize("workload", AWKWARD)
 def test_every_form_matches_the_oracle_and_folds(workload, form, chip):
     s = planned(SMALL | workload, {"form": form}, chip)
-    inputs = s.problem.generate(0)
-    output, ran = compute(s, inputs, watch=True)
-    assert s.problem.check(inputs, output).passed
-    assert not any(task.skeleton.unrolled_because for launch in ran.launches for task in launch.tasks)
+    checked_output(s)
     counts = counted(s)
     assert counts.flops >= s.problem.floor_flops
     assert counts.read.total() + counts.written.total() >= sum(s.problem.compulsory_bytes.values())
@@ -126,7 +124,10 @@ def test_bytes_are_those_of_the_papers_table():
 
     def cache_reads(s):
         counts = counted(s)
-        return {name: size // 2 for name, size in counts.by_label(counts.read).items() if name in ("k", "v", "kv")}
+        labelled = Counter()
+        for name, size in counts.read.items():
+            labelled[counts.buffers[name].label or name] += size // 2
+        return {name: labelled[name] for name in labelled.keys() & {"k", "v", "kv"}}
 
     tokens = prefix + batch * own
     assert cache_reads(naive) == {"k": tokens * heads * 192, "v": tokens * heads * 128}
@@ -142,7 +143,7 @@ def test_bytes_are_those_of_the_papers_table():
 def test_a_private_prefix_is_a_copy_for_each_request():
     workload, config = SMALL | {"batch": 3, "shared_prefix": 100, "own_tokens": 9}, {"form": "absorb"}
     s = planned(workload, config | {"private_prefix": True})
-    assert counted(s).tensors["kv"].size == 3 * 109 * 64 * 2
+    assert counted(s).buffers["kv"].size == 3 * 109 * 64 * 2
     assert s.plan.facts["extra_hbm_bytes"] == 2 * 100 * 64 * 2
     private, shared = (execute(KERNEL, workload, config=config | {"private_prefix": on}) for on in (True, False))
     np.testing.assert_array_equal(private.output, shared.output)
@@ -152,10 +153,10 @@ def test_a_private_prefix_is_a_copy_for_each_request():
 def test_stage_1_fills_a_gpu_and_reads_the_prefix_once(backend, resident):
     workload = {"batch": 128, "heads_q": 64, "shared_prefix": 26_472, "own_tokens": 128}
     s = planned(workload, config={"backend": backend}, chip="h100")
-    first = s.launches[0]
+    first = s.placed[0]
     assert (s.config["form"], len(first.launch.items), first.resident) == ("typhoon", 128 * resident, resident)
     assert counted(s).read["k_prefix"] == 26_472 * 64 * 192 * 2
-    assert reduction_rounds(s) == 2
+    assert s.rounds == 2
 
 
 def test_ascend_takes_four_pages_a_step_for_128_heads_and_loads_v_again():
@@ -167,9 +168,10 @@ def test_ascend_takes_four_pages_a_step_for_128_heads_and_loads_v_again():
 
 
 @pytest.mark.parametrize("chip", ["ascend-910b", "h100"])
-def test_auto_turns_to_typhoon_at_the_threshold(chip):
+def test_for_the_output_alone_auto_turns_to_typhoon_at_the_papers_threshold(chip):
     workload = {"shared_prefix": 4096, "own_tokens": 128}
-    threshold = planned(workload, chip=chip).plan.facts["threshold_batch"]
+    facts = planned(workload, chip=chip).plan.facts
+    assert (threshold := facts["threshold_batch"]) == np.ceil(facts["roofline_threshold_batch"])
     forms = [planned(workload | {"batch": b}, chip=chip).config["form"] for b in (threshold - 1, threshold)]
     assert forms == ["absorb", "typhoon"]
     assert planned(workload | {"seq_q": 2}, chip=chip).plan.facts["threshold_batch"] == -(-threshold // 2)
@@ -177,8 +179,8 @@ def test_auto_turns_to_typhoon_at_the_threshold(chip):
 
 def test_auto_without_a_prefix_worth_a_stage():
     for prefix in (0, 4):
-        s = planned({"batch": 512, "shared_prefix": prefix, "own_tokens": 100}, {"form": "auto"})
-        assert (s.config["form"], s.plan.facts["threshold_batch"]) == ("absorb", None)
+        result = simulate(KERNEL, workload={"batch": 512, "shared_prefix": prefix, "own_tokens": 100})
+        assert (result.config["form"], result.plan["threshold_batch"] is None) == ("absorb", not prefix)
     assert planned({"seq_q": 1024, "causal": True}).config["form"] == "naive"
 
 
@@ -222,11 +224,14 @@ def test_bad_arrays_are_explained(change, message, arrays):
         mla(**arrays | change)
 
 
-@pytest.mark.parametrize(("chip", "heads"), [("ascend-910b", 128), ("ascend-910b", 64), ("h100", 64)])
-def test_auto_is_within_a_tenth_of_the_better_form(chip, heads):
-    workload = {"heads_q": heads, "shared_prefix": 4759, "own_tokens": 312}
-    threshold = planned(workload, chip=chip).plan.facts["threshold_batch"]
-    for batch in (threshold - 1, threshold):  # a wrong threshold shows most on either side of itself
-        auto = simulate(KERNEL, chip, workload | {"batch": batch})
-        other = {"absorb": "typhoon", "typhoon": "absorb"}[auto.config["form"]]
-        assert auto.time_us <= 1.1 * simulate(KERNEL, chip, workload | {"batch": batch}, {"form": other}).time_us
+@pytest.mark.parametrize("chip", ["ascend-910b", "h100", "a100", "mi300x"])
+@pytest.mark.parametrize("prefix", [1024, 4759])
+def test_a_simulation_keeps_the_faster_form(chip, prefix):
+    forms = set()
+    for batch in (2, 48, 256):
+        workload = {"batch": batch, "shared_prefix": prefix, "own_tokens": 64}
+        auto, *each = (simulate(KERNEL, chip, workload, {"form": form}) for form in ("auto", "absorb", "typhoon"))
+        faster = min(each, key=lambda result: result.time_us)
+        assert (auto.time_us, auto.config) == (faster.time_us, faster.config)
+        forms.add(auto.config["form"])
+    assert forms == {"absorb", "typhoon"}

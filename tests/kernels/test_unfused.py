@@ -1,18 +1,18 @@
 import numpy as np
 import pytest
+from calls import checked_output
 
 from hwspecs import Refusal, chip_names, load_chip
 from kernels_ref import attention, execute, load_kernel
-from kernels_ref._calls.compute import compute
-from kernels_ref._calls.prepare import schedule
-from kernels_ref.ir.counts import count
+from kernels_ref.interface import prepare
+from kernels_ref.ir import count
 
 KERNEL = load_kernel("unfused")
 WORMHOLE = load_chip("wormhole-n150")
 
 
 def planned(workload, chip=WORMHOLE, **config):
-    return schedule(KERNEL, KERNEL.pose(workload), config, chip)
+    return prepare(KERNEL, chip, workload, config)
 
 
 def counted(plan):
@@ -36,10 +36,7 @@ CONFIGS = [{}, {"scores": "l1", "slice_q": 48, "tile_q": 32, "tile_kv": 32, "tra
 @pytest.mark.parametrize("workload", AWKWARD)
 def test_matches_the_oracle_and_records_what_it_ran(workload, config):
     plan = planned(workload, **config)
-    arrays = plan.problem.generate(0)
-    output, watched = compute(plan, arrays, watch=True)
-    assert plan.problem.check(arrays, output).passed
-    assert not any(task.skeleton.unrolled_because for launch in watched.launches for task in launch.tasks)
+    checked_output(plan)
     again = planned(workload, **plan.config)
     assert (again.config, counted(again).read) == (plan.config, counted(plan).read)
 
@@ -74,7 +71,7 @@ def test_the_check_allows_for_rounded_scores_but_not_for_a_lost_key():
 def test_all_scores_cross_dram_four_times(causal):
     plan = planned({"heads_q": 8, "heads_kv": 2, "seq_q": 1024, "causal": causal})
     head, scores, reread = 1024 * 128 * 2, 8 * 1024 * 1024 * 2, 8 * 1024 // 128
-    assert [launch.launch.name for launch in plan.launches] == ["transpose", *["scores", "softmax", "output"] * 2]
+    assert [launch.launch.name for launch in plan.placed] == ["transpose", *["scores", "softmax", "output"] * 2]
     counts = counted(plan)
     assert counts.written == {"k_t": 2 * head, "scores": 2 * scores, "out": 8 * head}
     assert counts.read == {
@@ -91,7 +88,7 @@ def test_sharded_scores_cause_no_traffic_but_take_room():
     workload = {"heads_q": 8, "seq_q": 1024}
     spilled, sharded = planned(workload), planned(workload, scores="l1")
     assert "scores" not in counted(sharded).read + counted(sharded).written
-    room = [plan.launches[1].footprint["scratch"].bytes for plan in (spilled, sharded)]
+    room = [plan.placed[1].footprint["scratch"].bytes for plan in (spilled, sharded)]
     assert room[1] - room[0] == 8 * 512 * 1024 * 2 // 64
 
 

@@ -58,7 +58,7 @@ def test_the_limiter(chip, workload, config, bound):
         ("run flash --hw-set dram.bandwidth=2", "TB/s"),
         ("run flash --out nowhere/r.json", "does not exist"),
         ("run flash --batch 64 --heads-q 64 --seq-q 64k --check", "the limit is"),
-        ("run flash --batch 64 --heads-q 64 --seq-q 64k --exact", "the limit is 400,000,000"),
+        ("run flash --batch 64 --heads-q 64 --seq-q 64k --exact", "the limit is 20,000,000,000"),
         ("run flash --batch 64k --heads-q 4k --seq-kv 1k", "the limit is 8,388,608"),
         ("run flash --seq-q 16m --set tile_q=1", "the limit is 300,000"),
         ("exec flash --batch 2k --heads-q 8 --seq-kv 4k", "the limit"),

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
-from hwspecs.interface import Space
-from hwspecs.support.errors import suggestion
-from kernels_ref._frontends.tiles.recorder import Flow, Op, Recorder, Storage
+from kernels_ref._frontends.tiles.recorder import Action, Flow, Index, Message, Recorder, Transfer
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.tiles import Tile
-from kernels_ref.ir.errors import caller, slip
+from kernels_ref.ir import MERGE, Mark, Matmul, Vector
+from kernels_ref.ir.errors import caller, check_at_least, check_choice, slip
 from kernels_ref.ir.formats import FORMATS, Array, Rounding, quantize
 
-_UNITS = {"matmul": "matrix", "alu": "vector", "exp": "vector"}
+Order = Literal["rows", "columns"]
+_ORDERS, _ROUNDINGS = get_args(Order), get_args(Rounding)
 
 
 class Values(Protocol):
@@ -44,22 +44,16 @@ class Core:
             return self._recorder.loop(blocks, stages)
         return (Block(blocks, index) for index in range(blocks._count))
 
-    def load(
-        self,
-        view: View,
-        *,
-        space: Space = "scratch",
-        order: Literal["rows", "columns"] = "rows",
-        max_open: int = 0,
-    ) -> Tile:
+    def load(self, view: View, *, space: str = "scratch", order: Order = "rows", max_open: int = 0) -> Tile:
         """Read a tile from global memory. It asks for DRAM pages in `order`, `max_open` at a time."""
-        op = self._access("load", view)._replace(name=order, limit=max_open)
+        op = self._transfer(True, view, order, max_open)
         value = self._values.load(view) if self._values else None
-        return self._make(op, (), view.shape, view.format, value, space, view.name)
+        return self._make(op, (), view.shape, view.format, value, self._space(space), view.name)
 
     def store(self, view: View, tile: Tile, *, rounding: Rounding = "rtne") -> None:
         """Write a tile to global memory, in the tensor's format."""
-        op = self._access("store", view)
+        op = self._transfer(False, view)
+        check_choice("rounding mode", rounding, _ROUNDINGS)
         if tile.shape != view.shape:
             raise slip(f"cannot store {tile} in a {view.shape[0]} x {view.shape[1]} view of '{view.name}'.")
         if self._values:
@@ -73,7 +67,7 @@ class Core:
             self._values.send(peer._rank, [tile._value for tile in tiles])  # type: ignore[union-attr]
         size = sum(tile._bytes() for tile in tiles)
         if peers:
-            self._record(Op("send", self._stage, size, slots=tuple(peer._slot for peer in peers)), tiles)
+            self._record(Message(True, tuple(peer._slot for peer in peers), size, caller()), tiles)
 
     def receive(self, sender: Peer, *like: Tile | View) -> tuple[Tile, ...]:
         """Wait for a peer's next message, whose tiles have the shapes and formats of `like`."""
@@ -86,7 +80,7 @@ class Core:
             for part, value in zip(like, values, strict=True)
         )
         size = sum(tile._bytes() for tile in tiles)
-        self._record(Op("receive", self._stage, size, slots=(peer._slot,)), (), tiles)
+        self._record(Message(False, (peer._slot,), size, caller()), (), tiles)
         return tiles
 
     def like(self, rows: int, width: int, format: str) -> Tile:
@@ -95,8 +89,10 @@ class Core:
 
     def full(self, rows: int, width: int, fill: float = 0.0, *, format: str = "fp32") -> Tile:
         """A tile of one value."""
-        value = quantize(np.full((rows, width), fill), self._known(format)) if self._values else None
-        return self._make(Op("alu", self._stage, rows * width), (), (rows, width), format, value)
+        check_at_least(0, rows=rows, width=width)
+        self._known(format)
+        value = quantize(np.full((rows, width), fill), format) if self._values else None
+        return self._make(self._alu(rows * width), (), (rows, width), format, value)
 
     def matmul(self, a: Tile, b: Tile, *, into: Tile | None = None, mode: str = "", rereads: int = 1) -> Tile:
         """`a @ b`, added to `into` if given. `rereads` is how often `b` is read from the scratchpad."""
@@ -113,11 +109,13 @@ class Core:
         # A product stays with the matrix unit only while it is being added to earlier ones.
         handed = sum(tile._bytes() for tile in (a, b) if tile._maker == "vector")
         handed += 4 * shape[0] * shape[1] * (into is None or into._maker == "vector")
-        op = Op("matmul", self._stage, read, (*shape, a.shape[1]), format, mode, handed=handed)
+        check_at_least(0, rereads=rereads)
+        op = Matmul((*shape, a.shape[1]), format, mode, read, handed, self._stage)
         return self._make(op, operands, shape, _wide(operands), value, in_place=into is not None)
 
     def apply(self, function: Callable[..., Any], *operands: Tile | float, instructions: float = 1) -> Tile:
         """Any elementwise NumPy function, at a stated number of instructions an element."""
+        check_at_least(0, instructions=instructions)
         return self._map("alu", function, operands, instructions)
 
     def maximum(self, a: Tile, b: Tile | float) -> Tile:
@@ -137,15 +135,18 @@ class Core:
 
     def convert(self, tile: Tile, format: str, *, rounding: Rounding = "rtne", instructions: float = 0.5) -> Tile:
         """Round to another format. The default cost is one instruction for two elements."""
+        check_choice("rounding mode", rounding, _ROUNDINGS)
+        check_at_least(0, instructions=instructions)
         if tile.format == self._known(format):
             return tile
         value = quantize(tile._value, format, rounding) if self._values else None
-        return self._make(Op("alu", self._stage, tile.size * instructions), (tile,), tile.shape, format, value)
+        return self._make(self._alu(tile.size * instructions), (tile,), tile.shape, format, value)
 
-    def move(self, tile: Tile, space: Space, *, instructions: float = 0) -> Tile:
+    def move(self, tile: Tile, space: str, *, instructions: float = 0) -> Tile:
         """A copy in another memory space."""
-        op = Op("alu", self._stage, tile.size * instructions)
-        return self._make(op, (tile,), tile.shape, tile.format, tile._value, space)
+        check_at_least(0, instructions=instructions)
+        op = self._alu(tile.size * instructions)
+        return self._make(op, (tile,), tile.shape, tile.format, tile._value, self._space(space))
 
     def row_max(self, tile: Tile) -> Tile:
         return self._reduce(tile, (tile.rows, 1), lambda x: x.max(axis=1, keepdims=True))
@@ -155,13 +156,15 @@ class Core:
 
     def fold(self, tile: Tile, group: int, how: Literal["sum", "max"] = "sum") -> Tile:
         """Reduce each run of `group` rows to one."""
-        if tile.rows % group:
+        check_choice("reduction", how, ("sum", "max"))
+        if group < 1 or tile.rows % group:
             raise slip(f"the rows of {tile} do not divide into groups of {group}.")
         shape = (tile.rows // group, tile.width)
         return self._reduce(tile, shape, lambda x: getattr(x.reshape(-1, group, shape[1]), how)(axis=1))
 
     def repeat(self, tile: Tile, group: int) -> Tile:
         """Each row `group` times over: a broadcast, so it costs nothing."""
+        check_at_least(1, group=group)
         value = np.repeat(tile._value, group, axis=0) if self._values else None
         return tile._alias((tile.rows * group, tile.width), value)
 
@@ -173,7 +176,9 @@ class Core:
         value = np.concatenate([tile._value for tile in tiles], axis) if self._values else None
         format = max((tile.format for tile in tiles), key=lambda name: FORMATS[name].bits)
         shape = (side, long) if axis else (long, side)
-        return self._make(Op("join", self._stage), tiles, shape, format, value, tiles[0].space)
+        joined = self._make(self._alu(0), tiles, shape, format, value, tiles[0].space)
+        joined._maker = ""
+        return joined
 
     def mask(self, scores: Tile, mask: Mask, block: Block, *, fill: float = -np.inf) -> Tile:
         """Put `fill` wherever a row does not see a key of this block, padding included."""
@@ -193,7 +198,7 @@ class Core:
         if self._values:
             behind = mask.positions(scores.rows)[:, None] - block.start - np.arange(block.size)
             value = behind.astype(scores._value.dtype)
-        return self._make(Op("alu", self._stage, scores.size), (), scores.shape, _wide((scores,)), value)
+        return self._make(self._alu(scores.size), (), scores.shape, _wide((scores,)), value)
 
     def mark(self, name: str, elements: float | None = None, *, times: float = 1, reader: bool = False) -> None:
         """Leave a mark for a profile to price: `times` over, and if `elements` is given, for each 1,024 of them.
@@ -201,13 +206,14 @@ class Core:
         It stalls the work item. A `reader` mark holds up the core's later loads instead.
         """
         amount = times if elements is None else times * elements / 1024
-        self._record(Op("mark", self._stage, amount, name=name, reader=reader), ())
+        check_at_least(0, times=times, elements=elements or 0)
+        self._record(Mark(name, amount, reader, self._stage), ())
 
     def merged(self, *tiles: Tile) -> None:
         """Note that these tiles are the outcome of one merge of partial results: one reduction round."""
-        if self._recorder and self._recorder.folding and self._recorder.block:
+        if self._recorder and self._recorder.folding and self._recorder.looping:
             raise Unfoldable("a loop merges partial results")
-        self._record(Op("mark", self._stage, 1, name="merge"), tiles)
+        self._record(Mark(MERGE, stage=self._stage), tiles)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -220,7 +226,7 @@ class Core:
 
     def _map(
         self,
-        kind: str,
+        kind: Literal["alu", "exp"],
         function: Callable[..., Any],
         operands: Sequence[Tile | float],
         cost: float,
@@ -239,17 +245,27 @@ class Core:
             value = np.asarray(value, np.float64 if format == "fp64" else np.float32)
             if value.shape != (rows, width):
                 raise slip(f"the function gave a shape of {value.shape}, but must be elementwise: {rows, width}.")
-        return self._make(Op(kind, self._stage, rows * width * cost, name=mode), tiles, (rows, width), format, value)
+        return self._make(Vector(kind, rows * width * cost, mode, self._stage), tiles, (rows, width), format, value)
 
     def _reduce(self, tile: Tile, shape: tuple[int, int], function: Callable[[Array], Array]) -> Tile:
         value = function(tile._value) if self._values else None
-        return self._make(Op("alu", self._stage, tile.size), (tile,), shape, _wide((tile,)), value)
+        return self._make(self._alu(tile.size), (tile,), shape, _wide((tile,)), value)
 
-    def _access(self, kind: str, view: View) -> Op:
+    def _alu(self, amount: float) -> Vector:
+        return Vector("alu", amount, "", self._stage)
+
+    def _transfer(self, loads: bool, view: View, order: Order = "rows", max_open: int = 0) -> Transfer:
         if not isinstance(view, View) or view._slot < 0:
-            raise slip(f"core.{kind} takes a view that the plan passed to the body, such as q or k[block].")
-        block = self._recorder.reference(view._block, view._axis) if self._recorder and view._block else None
-        return Op(kind, self._stage, 0, view.shape, slots=(view._slot,), block=block)
+            method = "load" if loads else "store"
+            raise slip(f"core.{method} takes a view that the plan passed to the body, such as q or k[block].")
+        if not (recorder := self._recorder):
+            return Transfer(loads, view._slot, ())
+        check_choice("page order", order, _ORDERS)
+        check_at_least(0, max_open=max_open)
+        indices: list[Index | None] = [block and recorder.index(block) for block in view._blocks]
+        if recorder.folding and indices[0] and indices[0] == indices[1]:
+            raise Unfoldable("one block picks both rows and columns")
+        return Transfer(loads, view._slot, tuple(indices), order == "columns", max_open, caller())
 
     def _peers(self, given: Peer | Sequence[Peer]) -> Sequence[Peer]:
         peers = given if isinstance(given, tuple | list) else (given,)
@@ -258,25 +274,29 @@ class Core:
         return peers
 
     def _known(self, format: str) -> str:
-        if format not in FORMATS:
-            raise slip(f"unknown number type '{format}'. {suggestion(format, FORMATS)}")
+        check_choice("number type", format, FORMATS)
         return format
+
+    def _space(self, space: str) -> str:
+        if self._recorder:
+            check_choice("memory space", space, self._recorder.spaces)
+        return space
 
     def _make(
         self,
-        op: Op,
+        op: Action,
         operands: Sequence[Tile],
         shape: tuple[int, int],
         format: str,
         value: Any,
-        space: Space = "registers",
+        space: str = "registers",
         name: str = "",
         in_place: bool = True,
     ) -> Tile:
         if not self._recorder:
             return Tile(self, shape, format, space, -1, "", value)
-        unit = _UNITS.get(op.kind, "") if operands else ""
-        tile = self._tile(shape, format, value, space, name, unit, op.kind == "load")
+        unit = "" if not operands else "matrix" if isinstance(op, Matmul) else "vector"
+        tile = self._tile(shape, format, value, space, name, unit, isinstance(op, Transfer))
         self._record(op, operands, (tile,), in_place)
         return tile
 
@@ -285,23 +305,21 @@ class Core:
         shape: tuple[int, int],
         format: str,
         value: Any,
-        space: Space,
+        space: str,
         name: str,
         maker: str,
         staged: bool,
     ) -> Tile:
         tile = Tile(self, shape, format, space, -1, maker, value)
         if recorder := self._recorder:
-            tile._number = len(recorder.tiles)
             name = name or f"{shape[0]} x {shape[1]} {format} values"
-            recorder.tiles.append(Storage(name, space, tile._bytes(), recorder.stages if staged else 0))
+            tile._number = recorder.hold(name, space, tile._bytes(), staged)
         return tile
 
-    def _record(self, op: Op, reads: Sequence[Tile], makes: Sequence[Tile] = (), in_place: bool = True) -> None:
+    def _record(self, op: Action, reads: Sequence[Tile], makes: Sequence[Tile] = (), in_place: bool = True) -> None:
         if self._recorder:
-            line = caller() if op.slots else ""
             numbers = tuple([tile._number for tile in reads]), tuple([tile._number for tile in makes])
-            self._recorder.add(Flow(op, *numbers, in_place, line))
+            self._recorder.add(Flow(op, *numbers, in_place))
 
 
 def _wide(tiles: Sequence[Tile]) -> str:

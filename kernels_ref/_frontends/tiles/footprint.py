@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hwspecs.interface import Chip, Space
+from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.recorder import Recorder
 from kernels_ref._frontends.tiles.work import Buffer
 from kernels_ref.ir.formats import FORMATS
@@ -17,7 +17,7 @@ class Peak(NamedTuple):
     buffers: Mapping[str, int]
 
 
-Footprint = dict[Space, Peak]
+Footprint = dict[str, Peak]
 
 
 def footprint(recorder: Recorder, chip: Chip) -> Footprint:
@@ -34,15 +34,12 @@ def footprint(recorder: Recorder, chip: Chip) -> Footprint:
                     (2 * at, 1, number),
                     (2 * end + (end == at or not flows[end].in_place), -1, number),
                 ]
-    for start, first_end, end in recorder.spans:  # a loop's buffers are held for as long as it runs
-        for number in (n for flow in flows[start:first_end] for n in flow.makes if tiles[n].copies):
-            changes += [
-                (2 * start, tiles[number].copies, number),
-                (2 * end - 1, -tiles[number].copies, number),
-            ]
+    for start, stop, staged in recorder.passes:  # a loop's buffers are held for as long as it runs
+        for number in max(staged, key=lambda own: sum(tiles[n].bytes for n in own), default=[]):
+            changes += [(2 * start, tiles[number].copies, number), (2 * stop - 1, -tiles[number].copies, number)]
     changes.sort()
 
-    homes = {space: chip.home(space) for space in ("scratch", "registers")}
+    homes = {space: chip.home(space) for space in chip.spaces}
     used = dict.fromkeys(homes.values(), 0)
     highest = dict.fromkeys(used, (0, 0))
     for at, (_, copies, number) in enumerate(changes):
@@ -51,7 +48,7 @@ def footprint(recorder: Recorder, chip: Chip) -> Footprint:
         if used[home] > highest[home][0]:
             highest[home] = used[home], at + 1
 
-    def buffers(home: Space, until: int) -> dict[str, int]:
+    def buffers(home: str, until: int) -> dict[str, int]:
         live: Counter[str] = Counter()
         for _, copies, number in changes[:until]:
             if homes[tiles[number].space] == home:

@@ -1,58 +1,68 @@
 """The operations that a body leaves behind, and the folding of its loops."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hwspecs.interface import Space
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Unfoldable
+from kernels_ref.ir import Work
 
 # Two would show that iterations repeat; the third shows that the state carried between them does too.
 FOLDED_ITERATIONS = 3
 
 
-class Op(NamedTuple):
-    """One tile operation, with no trace of which tiles it touched or where they point.
+class Index(NamedTuple):
+    """A block of the `Blocks` in a slot: the current one of the loop at `depth`, or else the one at `iteration`."""
 
-    load, store   `slots` is the view; `block` is (blocks' slot, iteration or None for the current, axis)
-    matmul        `shape` is (m, n, k); `amount` is the bytes read from the scratchpad
-    alu, exp      `amount` is operations
-    send, receive `slots` are the peers; `amount` is bytes
-    mark          `name` and `amount` are for a profile to price
-    """
-
-    kind: str
-    stage: str
-    amount: float = 0.0
-    shape: tuple[int, ...] = ()
-    format: str = ""
-    name: str = ""
-    """A mode, a mark's name, or a load's page order."""
-    slots: tuple[int, ...] = ()
-    block: tuple[int, int | None, int] | None = None
-    limit: int = 0
-    """The page requests that a load may have open, or 0 for any number."""
-    reader: bool = False
-    """A mark that holds up loads rather than arithmetic."""
-    handed: int = 0
-    """The bytes that a matmul takes from the vector unit and gives to it."""
+    slot: int
+    depth: int | None = None
+    iteration: int = 0
 
 
-class Loop(NamedTuple):
-    """A folded loop over the blocks in `slot`, or, with an `iteration`, just that one."""
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A load or store of the view in a slot. It gets its address when it is lowered."""
+
+    loads: bool
+    slot: int
+    indices: tuple[Index | None, ...]
+    """For its rows and for its columns."""
+    by_columns: bool = False
+    max_open: int = 0
+    line: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """A send to the peers in some slots, or a receive from one."""
+
+    sends: bool
+    slots: tuple[int, ...]
+    bytes: int
+    line: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """A folded loop over the `Blocks` in a slot, or, with an `iteration`, just that one."""
 
     slot: int
     stages: int
-    ops: tuple[Op, ...]
+    parts: tuple["Part", ...]
     iteration: int | None = None
 
 
+Action = Work | Transfer | Message
+Part = Action | Repeat
+
+
 class Storage(NamedTuple):
-    """The room that a tile takes."""
+    """The room that a tile takes. One that is loaded in a loop has a copy for each stage."""
 
     name: str
-    space: Space
+    space: str
     bytes: int
     copies: int
 
@@ -60,72 +70,115 @@ class Storage(NamedTuple):
 class Flow(NamedTuple):
     """The tiles that an operation read and made, by number."""
 
-    op: Op
+    op: Action
     reads: tuple[int, ...]
     makes: tuple[int, ...]
     in_place: bool
-    line: str
+
+
+class Pass(NamedTuple):
+    """One run of a loop: the flows that it spans, and the tiles that each iteration loads."""
+
+    start: int
+    stop: int
+    staged: list[list[int]]
+
+
+class _Level(NamedTuple):
+    """One iteration that is being recorded."""
+
+    block: Block | None
+    stages: int
+    parts: list[Part]
+    staged: list[int]
 
 
 class Recorder:
     """Collects a body's operations. If `folding`, each loop is run three times and kept once."""
 
-    def __init__(self, folding: bool) -> None:
-        self.folding = folding
-        self.parts: list[Op | Loop] = []
+    def __init__(self, folding: bool, spaces: Collection[str]) -> None:
+        self.folding, self.spaces = folding, spaces
+        self.parts: list[Part] = []
         self.flows: list[Flow] = []
         self.tiles: list[Storage] = []
-        self.spans: list[tuple[int, int, int]] = []
-        """Where each loop starts, ends its first iteration, and ends, among the flows."""
-        self.block: Block | None = None
-        self.stages = 0
+        self.passes: list[Pass] = []
         self.fault = ""
-        self._ops: list[Op] | None = None
+        self._levels = [_Level(None, 0, self.parts, [])]
+
+    @property
+    def looping(self) -> bool:
+        return len(self._levels) > 1
 
     def add(self, flow: Flow) -> None:
         self.flows.append(flow)
-        if self._ops is None:
-            self.parts.append(flow.op)
-        else:
-            self._ops.append(flow.op)
+        self._levels[-1].parts.append(flow.op)
 
-    def reference(self, block: Block, axis: int) -> tuple[int, int | None, int]:
+    def hold(self, name: str, space: str, size: int, staged: bool) -> int:
+        """Give a new tile its number."""
+        level, number = self._levels[-1], len(self.tiles)
+        self.tiles.append(Storage(name, space, size, level.stages if staged else 0))
+        if staged:
+            level.staged.append(number)
+        return number
+
+    def index(self, block: Block) -> Index:
         """How an operation names a block."""
-        if block is not self.block and self.folding:
+        for depth, level in enumerate(self._levels[1:]):
+            if level.block is block:
+                return Index(block._blocks._slot, depth)
+        if self.folding:
             raise Unfoldable("a block is used outside its own iteration")
-        return block._blocks._slot, None if block is self.block else block._index, axis
+        return Index(block._blocks._slot, None, block.index)
 
     def loop(self, blocks: Blocks, stages: int) -> Iterator[Block]:
-        if self.block is not None:
-            if self.folding:
-                raise Unfoldable("one core.loop runs inside another")
-            yield from (Block(blocks, index) for index in range(blocks._count))
-            return
-        start, rounds, states = len(self.flows), [], []
-        finished = False
+        start, depth, outer = len(self.flows), len(self._levels), self._levels[-1].parts
+        rounds: list[_Level] = []
+        states, finished = [], False
         try:
             for index in range(FOLDED_ITERATIONS if self.folding and blocks else blocks._count):
-                self.block, self.stages = Block(blocks, None if self.folding else index), stages
-                self._ops = []
-                rounds.append(self._ops)
-                yield self.block
+                block = Block(blocks, None if self.folding else index)
+                rounds.append(_Level(block, stages, [], []))
+                self._levels[depth:] = rounds[-1:]
+                yield block
                 if self.folding:
                     states.append(_plain_locals())
+                    if len(self._levels) != depth + 1:
+                        raise Unfoldable("two loops run side by side")
             finished = True
         finally:  # also reached by a break
-            self.block, self._ops, self.stages = None, None, 0
-            self.spans.append((start, start + len(rounds[0] if rounds else ()), len(self.flows)))
+            del self._levels[depth:]
+            self.passes.append(Pass(start, len(self.flows), [level.staged for level in rounds]))
             if not self.folding:
-                self.parts += [Loop(blocks._slot, stages, tuple(ops), i) for i, ops in enumerate(rounds)]
-            elif not finished:
-                self.fault = "the body breaks out of a loop"
-            elif any(ops != rounds[0] for ops in rounds):
-                self.fault = "a loop's iterations do different things"
-            elif any(state != states[0] for state in states):
-                changed = next(name for name in states[-1] if states[0].get(name) != states[-1][name])
-                self.fault = f"the variable '{changed}' changes from one iteration to the next"
+                outer += [Repeat(blocks._slot, stages, tuple(level.parts), n) for n, level in enumerate(rounds)]
+            elif fault := _difference(rounds, states) if finished else "the body breaks out of a loop":
+                self.fault = fault
             elif rounds:
-                self.parts.append(Loop(blocks._slot, stages, tuple(rounds[0])))
+                outer.append(Repeat(blocks._slot, stages, tuple(rounds[0].parts)))
+
+
+def expanded(parts: Sequence[Part], slots: Sequence[Any]) -> list[Part]:
+    """Some parts with every loop written out, as an unrolled recording has them."""
+    found: list[Part] = []
+    for part in parts:
+        if isinstance(part, Repeat) and part.iteration is None:
+            inner = tuple(expanded(part.parts, slots))
+            found += [replace(part, parts=inner, iteration=n) for n in range(slots[part.slot]._count)]
+        else:
+            found.append(part)
+    return found
+
+
+def iterations(parts: Sequence[Part], slots: Sequence[Any]) -> int:
+    """The iterations of all folded loops."""
+    loops = [part for part in parts if isinstance(part, Repeat) and part.iteration is None]
+    return sum(slots[loop.slot]._count * (1 + iterations(loop.parts, slots)) for loop in loops)
+
+
+def _difference(rounds: list[_Level], states: list[dict[str, object]]) -> str:
+    if any(level.parts != rounds[0].parts for level in rounds):
+        return "a loop's iterations do different things"
+    changed = [name for state in states for name in state | states[0] if state.get(name) != states[0].get(name)]
+    return f"the variable '{changed[0]}' changes from one iteration to the next" if changed else ""
 
 
 def _plain_locals() -> dict[str, object]:

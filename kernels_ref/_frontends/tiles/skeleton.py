@@ -1,8 +1,9 @@
 """Recording a task: its body's operations, with the arguments left as numbered slots."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.core import Core, Values
 from kernels_ref._frontends.tiles.footprint import Footprint, copies_that_fit, footprint
-from kernels_ref._frontends.tiles.recorder import Loop, Op, Recorder
+from kernels_ref._frontends.tiles.recorder import Recorder, expanded, iterations
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.work import Task
 from kernels_ref.ir.errors import KernelError, blamed
@@ -20,20 +21,15 @@ MAX_UNROLLED_OPS = 3_000_000
 
 @dataclass(eq=False)
 class Skeleton:
-    """What a body does. Tasks whose arguments have equal shapes share one."""
+    """What a body does. Tasks share one if all that the body can read of their arguments is equal."""
 
     recorder: Recorder
+    chip: Chip
     unrolled_because: str = ""
-    _footprints: dict[int, Footprint] = field(default_factory=dict)
 
-    @property
-    def parts(self) -> list[Op | Loop]:
-        return self.recorder.parts
-
-    def footprint(self, chip: Chip) -> Footprint:
-        if id(chip) not in self._footprints:
-            self._footprints[id(chip)] = footprint(self.recorder, chip)
-        return self._footprints[id(chip)]
+    @cached_property
+    def footprint(self) -> Footprint:
+        return footprint(self.recorder, self.chip)
 
 
 class Recorded(NamedTuple):
@@ -43,55 +39,108 @@ class Recorded(NamedTuple):
     skeleton: Skeleton
     slots: list[Any]
 
-    def expanded(self) -> list[Op | Loop]:
-        """The operations with every loop written out, as a run with values records them."""
-        parts: list[Op | Loop] = []
-        for part in self.skeleton.parts:
-            if isinstance(part, Loop) and part.iteration is None:
-                parts += [part._replace(iteration=index) for index in range(self.slots[part.slot]._count)]
-            else:
-                parts.append(part)
-        return parts
+    def agrees_with(self, unrolled: Recorder) -> bool:
+        return unrolled.parts == expanded(self.skeleton.recorder.parts, self.slots)
+
+
+class _MaskRead(BaseException):
+    """The body depends on what is in a mask."""
+
+
+class _SealedMask(Mask):
+    """Stands for any mask, for as long as the body only passes it on."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name == "__class__" else _read()
+
+    def __eq__(self, other: object) -> bool:
+        return _read()
+
+    __hash__ = Mask.__hash__
+
+
+def _read() -> NoReturn:
+    raise _MaskRead
 
 
 class Studio:
-    """Records tasks, each class of them once."""
+    """Records tasks for a chip, each class of them once."""
 
-    def __init__(self) -> None:
-        self._skeletons: dict[Hashable, Skeleton | str] = {}
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self._skeletons: dict[Hashable, Skeleton | str | None] = {}
         self._unrolled_ops = 0
 
     def record(self, task: Task) -> Recorded:
         slots: list[Any] = []
-        key = (task.body, *task.arguments, *[_signature(value, slots) for value in task.arguments.values()])
-        found = self._skeletons.get(key)
-        if found is None:
-            found = self._skeletons[key] = _folded(task)
-        if isinstance(found, str):
-            return self.unrolled(task, found)
-        return Recorded(task, found, slots)
+        masks: list[Mask] = []
+        key = (task.body, *task.arguments, _signature(tuple(task.arguments.values()), slots, masks))
+        found = self._folded(key, task, sealed=True) or self._folded((key, *masks), task, sealed=False)
+        return Recorded(task, found, slots) if isinstance(found, Skeleton) else self._unrolled(task, str(found))
 
-    def unrolled(self, task: Task, because: str) -> Recorded:
-        recorder = Recorder(folding=False)
+    def verified(self, tasks: Sequence[Recorded], most: float) -> list[Recorded]:
+        """Three iterations cannot show everything, so each skeleton is compared with an unrolled recording.
+
+        That is of its longest task with at most `most` iterations. Where they differ, its tasks are unrolled.
+        """
+        longest: dict[Skeleton, tuple[int, Recorded]] = {}
+        for recorded in tasks:
+            length = iterations(recorded.skeleton.recorder.parts, recorded.slots)
+            if longest.get(recorded.skeleton, (0,))[0] < length <= most:
+                longest[recorded.skeleton] = length, recorded
+        wrong = {s for s, (_, own) in longest.items() if not own.agrees_with(self._run(own.task, folding=False))}
+        because = "its operations change in later iterations"
+        return [self._unrolled(own.task, because) if own.skeleton in wrong else own for own in tasks]
+
+    def _folded(self, key: Hashable, task: Task, sealed: bool) -> Skeleton | str | None:
+        """The folded recording; or the reason why there is none; or None if the body reads a sealed mask."""
+        try:
+            return self._skeletons[key]
+        except KeyError:
+            pass
+        found: Skeleton | str | None
+        try:
+            recorder = self._run(task, folding=True, sealed=sealed)
+            unfinished = "the body leaves a loop unfinished" if recorder.looping else ""
+            found = unfinished or recorder.fault or Skeleton(recorder, self._chip)
+        except Unfoldable as reason:
+            found = str(reason)
+        except _MaskRead:
+            found = None
+        self._skeletons[key] = found
+        return found
+
+    def _unrolled(self, task: Task, because: str) -> Recorded:
+        recorder = Recorder(False, self._chip.spaces)
         slots = run_body(task, recorder, None)
         self._unrolled_ops += len(recorder.flows)
-        if because and self._unrolled_ops > MAX_UNROLLED_OPS:
+        if self._unrolled_ops > MAX_UNROLLED_OPS:
             raise Refusal(
                 f"This kernel's loops cannot be folded, because {because}, and unrolled they exceed the limit of "
                 f"{MAX_UNROLLED_OPS:,} operations. Make each iteration the same, or use a smaller shape."
             )
-        return Recorded(task, Skeleton(recorder, because), slots)
+        return Recorded(task, Skeleton(recorder, self._chip, because), slots)
+
+    def _run(self, task: Task, folding: bool, sealed: bool = False) -> Recorder:
+        recorder = Recorder(folding, self._chip.spaces)
+        run_body(task, recorder, None, sealed)
+        return recorder
+
+
+def needs(task: Task, chip: Chip) -> Footprint:
+    """The room that one item of a task takes on a core."""
+    return Studio(chip).record(task).skeleton.footprint
 
 
 def occupancy(task: Task, chip: Chip) -> int:
     """How many items of a task fit on one core at once: 0 if none does. Plans use it to choose tiles."""
-    return copies_that_fit(Studio().record(task).skeleton.footprint(chip), chip)
+    return copies_that_fit(needs(task, chip), chip)
 
 
-def run_body(task: Task, recorder: Recorder | None, values: Values | None) -> list[Any]:
+def run_body(task: Task, recorder: Recorder | None, values: Values | None, sealed: bool = False) -> list[Any]:
     """Run a task's body once, and return what filled its slots."""
     slots: list[Any] = []
-    arguments = {name: _numbered(value, slots) for name, value in task.arguments.items()}
+    arguments = {name: _numbered(value, slots, sealed) for name, value in task.arguments.items()}
     try:
         with np.errstate(all="ignore"):  # NaN and infinity are results, and --check compares them
             task.body(Core(recorder, values), **arguments)
@@ -108,52 +157,42 @@ def source_of(function: Callable[..., Any]) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
-def _folded(task: Task) -> Skeleton | str:
-    """The folded recording, or the reason why there is none."""
-    recorder = Recorder(folding=True)
-    try:
-        run_body(task, recorder, None)
-    except Unfoldable as reason:
-        return str(reason)
-    if recorder.block is not None:
-        return "the body leaves a loop unfinished"
-    return recorder.fault or Skeleton(recorder)
+def _signature(values: Sequence[Any], slots: list[Any], masks: list[Mask]) -> tuple[Hashable, ...]:
+    """All that a body, and the addresses of its program, depend on beside parameters and masks."""
+    found: list[Hashable] = [type(values)]
+    for value in values:
+        kind = type(value)
+        if kind is View:
+            slots.append(value)
+            found.append((value._place, value._down.tile, value._across.tile))
+        elif kind is Blocks:
+            slots.append(value)
+            found.append((kind, value.size, value._count > 0))
+        elif kind is Peer or kind is Mask:
+            (slots if kind is Peer else masks).append(value)
+            found.append(kind)
+        elif isinstance(value, tuple | list):
+            found.append(_signature(value, slots, masks))
+        else:
+            found.append((kind, value) if kind.__hash__ is not None else id(value))
+    return tuple(found)
 
 
-def _signature(value: Any, slots: list[Any]) -> object:
-    """All that a body may know of an argument."""
-    kind = type(value)
-    if kind is View:
-        slots.append(value)
-        tensor = value._place.tensor
-        return tensor.name, tensor.format, value._down.tile, value._across.tile
-    if kind is Blocks:
-        slots.append(value)
-        return Blocks, value.size, value._count > 0
-    if kind is Peer:
-        slots.append(value)
-        return Peer
-    if isinstance(value, tuple | list):
-        return tuple([_signature(part, slots) for part in value])
-    if isinstance(value, Mask):
-        return kind, value.causal, value.window
-    return (kind, value) if kind.__hash__ is not None else id(value)
-
-
-def _numbered(value: Any, slots: list[Any]) -> Any:
+def _numbered(value: Any, slots: list[Any], sealed: bool) -> Any:
     """A copy of an argument that knows its slot. It visits parts in the order of `_signature`."""
     copy: View | Blocks | Peer
-    if isinstance(value, View):
-        copy = View(value._place, value._down, value._across)
-    elif isinstance(value, Blocks):
+    kind = type(value)
+    if kind is View:
+        copy = View(value._place, value._shift, value._down, value._across)
+    elif kind is Blocks:
         copy = Blocks(value._start, value._stop, value.size)
-    elif isinstance(value, Peer):
+    elif kind is Peer:
         copy = Peer(value._rank)
     elif isinstance(value, tuple | list):
-        parts = [_numbered(part, slots) for part in value]
-        return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
+        parts = [_numbered(part, slots, sealed) for part in value]
+        return value._make(parts) if hasattr(value, "_make") else kind(parts)
     else:
-        return value
+        return _SealedMask(0) if sealed and kind is Mask else value
     copy._slot = len(slots)
     slots.append(value)
     return copy

@@ -1,18 +1,20 @@
 """Global memory, and the arguments through which a body addresses it.
 
-A plan builds views, blocks, masks and peers. A body may read only their tile shapes, so one recording
-serves every task whose arguments differ just in where they point and how long they run.
+A plan builds views, blocks and peers. A body may read only their tile shapes, so one recording serves
+every task whose arguments differ just in where they point and how long they run. The same goes for masks,
+unless the body looks inside one.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from kernels_ref.ir.errors import slip
+from kernels_ref.ir.errors import check_at_least, check_choice, slip
 from kernels_ref.ir.formats import FORMATS, Array
+from kernels_ref.ir.memory import Role
 
 
 class Unfoldable(BaseException):
@@ -26,7 +28,7 @@ class Tensor:
     name: str
     shape: tuple[int, int, int, int]
     format: str
-    role: Literal["input", "output", "temporary"] = "temporary"
+    role: Role = "temporary"
     lengths: tuple[int, ...] | None = None
     """The rows that each sequence really has. The rest read as zeros."""
     page_size: int | None = None
@@ -43,9 +45,23 @@ class Tensor:
     constant: Callable[[int, Array, Array], Array] | None = None
     """For a table that the host prepares: its values, from a sequence and the numbers of rows and columns."""
 
+    def __post_init__(self) -> None:
+        check_choice("number type", self.format, FORMATS)
+        check_choice("role", self.role, get_args(Role))
+        if len(self.shape) != 4 or min(self.shape) < 0:
+            raise slip(f"'{self.name}' has shape {self.shape}, but needs [sequences, heads, rows, width].")
+        check_at_least(0, shared=self.shared, page_size=self.page_size or 0)
+        if self.lengths and (len(self.lengths) != self.shape[0] or max(self.lengths) > self.shape[2]):
+            raise slip(f"'{self.name}' needs {self.shape[0]} lengths of at most {self.shape[2]}, one a sequence.")
+
+    @property
+    def row_extra(self) -> int:
+        """The bytes that each row has beside its elements."""
+        return 4 * self.scaled
+
     def bytes(self, rows: int, width: int) -> int:
         """The size of a tile of this tensor."""
-        return FORMATS[self.format].bytes(rows, width) + 4 * rows * self.scaled
+        return FORMATS[self.format].bytes(rows, width) + rows * self.row_extra
 
     @cached_property
     def size(self) -> int:
@@ -73,9 +89,12 @@ class Tensor:
         defaults to it. `joined` runs the tokens of all sequences together. `whole` moves padding too.
         """
         sequences, _, rows, width = self.shape
+        check_at_least(1, pack=pack, share=share)
+        if shift < 0 and shift <= -sequences:
+            raise slip(f"shift is {shift}, which is out of bounds: '{self.name}' has {sequences} sequences. Raise it.")
         tokens = sum(self.lengths or (rows,) * sequences) if joined else rows
-        place = Place(self, pack, share, pack if stride is None else stride, offset, shift, joined, whole)
-        return View(place, Extent(0, tokens * pack, tokens * pack), Extent(0, width, width))
+        place = Place(self, pack, share, pack if stride is None else stride, joined, whole)
+        return View(place, (shift, offset), Extent(0, tokens * pack, tokens * pack), Extent(0, width, width))
 
 
 class Place(NamedTuple):
@@ -85,17 +104,8 @@ class Place(NamedTuple):
     pack: int
     share: int
     stride: int
-    offset: int
-    shift: int
     joined: bool
     whole: bool
-
-    def slab(self, sequence: int, head: int) -> tuple[int, int]:
-        sequences, heads = self.tensor.shape[:2]
-        return (
-            0 if sequences == 1 or self.joined else sequence + self.shift,
-            0 if heads == 1 else head // self.share * self.stride + self.offset,
-        )
 
 
 class Extent(NamedTuple):
@@ -114,37 +124,47 @@ class Extent(NamedTuple):
 
 
 class View:
-    """A rectangle of a tensor. In a body, `view[block]` takes a block of rows, `view[:, block]` of columns."""
+    """A rectangle of a tensor.
 
-    __slots__ = ("_across", "_axis", "_block", "_down", "_place", "_slot")
+    In a body, `view[block]` takes a block of rows, `view[:, block]` of columns, and `view[rows, columns]` both.
+    """
+
+    __slots__ = ("_across", "_blocks", "_down", "_place", "_shift", "_slot")
 
     def __init__(
         self,
         place: Place,
+        shift: tuple[int, int],
         down: Extent,
         across: Extent,
         slot: int = -1,
-        block: "Block | None" = None,
-        axis: int = 0,
+        blocks: "tuple[Block | None, Block | None]" = (None, None),
     ) -> None:
         self._place, self._down, self._across = place, down, across
-        self._slot, self._block, self._axis = slot, block, axis
+        self._shift = shift  # in sequences and in heads
+        self._slot, self._blocks = slot, blocks
 
     def rows(self, start: int, count: int, *, tile: int | None = None) -> "View":
         """Some rows, in a tile padded with zeros to `tile` rows. For plans."""
         self._in_plan()
-        return View(self._place, self._down.part(start, count, tile, f"rows of '{self.name}'"), self._across)
+        down = self._down.part(start, count, tile, f"rows of '{self.name}'")
+        return View(self._place, self._shift, down, self._across)
 
     def columns(self, start: int, count: int, *, tile: int | None = None) -> "View":
         """Some columns, in a tile padded with zeros to `tile` columns. For plans."""
         self._in_plan()
-        return View(self._place, self._down, self._across.part(start, count, tile, f"columns of '{self.name}'"))
+        across = self._across.part(start, count, tile, f"columns of '{self.name}'")
+        return View(self._place, self._shift, self._down, across)
 
-    def __getitem__(self, index: "Block | tuple[slice, Block]") -> "View":
-        axis, block = (1, index[-1]) if isinstance(index, tuple) else (0, index)
-        if not isinstance(block, Block) or self._block is not None:
-            raise slip(f"'{self.name}' takes one block of core.loop as its index, as in k[block] or out[:, block].")
-        return View(self._place, self._down, self._across, self._slot, block, axis)
+    def __getitem__(self, index: "Block | tuple[slice | Block, slice | Block]") -> "View":
+        given = index if isinstance(index, tuple) else (index, slice(None))
+        blocks = list(self._blocks)
+        for axis, part in enumerate(given):
+            if axis < 2 and isinstance(part, Block) and blocks[axis] is None:
+                blocks[axis] = part
+            elif not isinstance(part, slice) or part != slice(None):
+                raise slip(f"'{self.name}' takes one block of core.loop on an axis, as in k[block] or out[:, block].")
+        return View(self._place, self._shift, self._down, self._across, self._slot, (blocks[0], blocks[1]))
 
     @property
     def name(self) -> str:
@@ -157,9 +177,8 @@ class View:
     @property
     def shape(self) -> tuple[int, int]:
         """The rows and columns of the tile that it loads as."""
-        if self._block is None:
-            return self._down.tile, self._across.tile
-        return (self._down.tile, self._block.size) if self._axis else (self._block.size, self._across.tile)
+        down, across = self._blocks
+        return down.size if down else self._down.tile, across.size if across else self._across.tile
 
     def _in_plan(self) -> None:
         if self._slot >= 0:

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hwspecs.interface import Space
 from kernels_ref.ir.errors import slip
 from kernels_ref.ir.formats import FORMATS
 
@@ -26,7 +25,7 @@ class Tile:
         core: "Core",
         shape: tuple[int, int],
         format: str,
-        space: Space,
+        space: str,
         number: int,
         maker: str,
         value: Any,

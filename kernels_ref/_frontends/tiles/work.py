@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwspecs.support.errors import Refusal
-from kernels_ref.ir.errors import slip
+from kernels_ref.ir.errors import check_at_least, slip
 from kernels_ref.ir.formats import Array
 
 MAX_ITEMS = 2**23
@@ -124,6 +124,14 @@ class Launch:
     """It starts straight after the launch before, at no cost of its own."""
     generation: str = ""
     """Where this launch is another kernel's code: the name of that one's fitted constants."""
+    cluster: int = 1
+    """Queued items start this many at a time, each on its own core."""
+
+    def __post_init__(self) -> None:
+        check_at_least(0, cores=self.cores or 0, resident=self.resident or 0, columns=self.columns or 0)
+        check_at_least(1, cluster=self.cluster)
+        if self.cluster > 1 and (len(self.items) % self.cluster or self.items.core is not None):
+            raise slip(f"clusters of {self.cluster} need queued items in a multiple of that, not {len(self.items)}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +145,8 @@ class Plan:
     """Other decisions worth showing in the result."""
     generation: str = ""
     """The name under which a profile keeps this kernel's fitted constants; by default, the kernel's."""
+    alternatives: Sequence[Mapping[str, Any]] = ()
+    """Changes to the config that may be faster. A simulation plays each, and keeps the fastest."""
 
 
 def check_item_count(count: int, limit: int = MAX_ITEMS, what: str = "work items") -> None:

@@ -10,6 +10,7 @@ from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task
 from kernels_ref._kernel import Config, Kernel, Switch, TileSize
 from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, Turn, attend_in_turn, shrinking, swizzled
 from kernels_ref._library.tiling import Tiling, cdiv, style_for
+from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Rounding
 from kernels_ref.problems.attention import Attention, Lengths
 from kernels_ref.problems.problem import refuse_fields
@@ -108,4 +109,5 @@ KERNEL = Kernel(
     defaults={"dtype": "bf16"},
     space={"swizzle": [True, False]},
     optional_space={"rounding": ["rtne", "rtna", "rtz"], "tile_q": [64, 128, 256], "tile_kv": [32, 64]},
+    generations={"aiter-v3": Generation(("exposed", "item", "step"))},
 )

@@ -15,6 +15,7 @@ from kernels_ref._kernel import Config, Count, Kernel, Switch, TileSize
 from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, attend_parked, rescaling_share, shrinking, swizzled
 from kernels_ref._library.copy import copy
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, cut, round_up, style_for
+from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Rounding
 from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.problem import refuse_fields
@@ -178,4 +179,5 @@ KERNEL = Kernel(
     defaults={"dtype": "bf16"},
     space={"tail_split": [True, False], "swizzle": [True, False], "q_tiles": [2, 3], "v_place": ["l1", "lds"]},
     optional_space={"rounding": ["rtne", "rtna", "rtz"], "waves": [4, 8], "tile_kv": [32, 64]},
+    generations={"moonmath": Generation(("exposed", "item", "step", "power"))},
 )

@@ -9,7 +9,8 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Reduce, Stages, Switch, TileSize
 from kernels_ref._library.copy import append_launches
-from kernels_ref._library.tiling import Tiling, cdiv, cut, round_up, style_for
+from kernels_ref._library.tiling import Tiling, cdiv, cut, query_space, round_up, style_for
+from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import FORMATS, Rounding
 from kernels_ref.problems.attention import Attention, Lengths
 
@@ -73,9 +74,10 @@ def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tilin
     native_rows = chip.rate("matmul", w.dtype).shape[0]
     rows = min(_TILE, round_up(max(1, problem.q.shape[2]) * pack, min(16, native_rows)))
     for tile_q, tile_kv in _candidates(config, rows, problem, chip):
-        # Q goes to registers only where the scratchpad is the smaller, as on AMD.
-        space = "registers" if chip.capacity("registers") > 2 * chip.capacity("scratch") else "scratch"
-        style = style_for(problem, stages=config.stages, rounding=config.rounding, q_space=space)
+        gather = w.page_size is not None and w.page_size % tile_kv != 0
+        style = style_for(
+            problem, stages=config.stages, rounding=config.rounding, q_space=query_space(chip), gather=gather
+        )
         tiling = Tiling(problem, tile_q, tile_kv, pack, style)
         if not problem.sequences:
             break
@@ -136,4 +138,5 @@ KERNEL = Kernel(
     space=space,
     cpu_config=cpu_config,
     optional_space={"rounding": ["rtne", "rtna", "rtz"]},
+    generations={"flash": Generation(("exposed", "item")), "flash-decode": Generation(("exposed", "item"), DECODE)},
 )

@@ -17,6 +17,7 @@ from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, 
 from kernels_ref._kernels.amd.workgroups import shrinking
 from kernels_ref._kernels.logits.bodies import Walk, fill_tail, pack_queries, score_blocks, score_pages
 from kernels_ref._library.tiling import MAX_TASKS, cdiv, round_up
+from kernels_ref._marks import EACH, Generation, Mark
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Lengths
 from kernels_ref.problems.logits import Logits
@@ -142,7 +143,7 @@ class _Tiles:
 
 
 def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
-    name = config.schedule or _native_schedule(chip)
+    name = config.schedule or ("sme" if chip.has("outer-products") else "deepgemm")
     cores = config.cores or chip.cores
     if cores > chip.cores:
         raise Refusal(f"mqa-logits asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'.")
@@ -270,12 +271,6 @@ def _fixed(placed: list[tuple[Task, int, int]]) -> Items:
     return Items.of((task, sequence, 0) for task, sequence, _ in placed).on([core for *_, core in placed])
 
 
-def _native_schedule(chip: Chip) -> Literal["sme", "deepgemm"]:
-    """An outer-product unit is one whose native product is shallower than it is tall or wide."""
-    m, n, k = chip.rate("matmul", "bf16").shape
-    return "sme" if k < min(m, n) else "deepgemm"
-
-
 def _fitting(problem: Logits, config: LogitsConfig, name: str, chip: Chip) -> tuple[int, int]:
     """The tokens a tile and the keys a block: the shipped ones, or the largest halvings that fit the chip."""
     w, shipped = problem.workload, _SHIPPED[name]
@@ -321,4 +316,12 @@ KERNEL = Kernel(
     space=space,
     optional_space={"schedule": ["sme", "deepgemm"]},
     vendor_names={"tile_kv": "block_kv", "stages": "num_kv_stages"},
+    marks={
+        "transpose": Mark("Packing keys for the matrix unit", f"{EACH} elements", 2_000, 100),
+        "logits": Mark("Finishing and writing logits", f"{EACH} logits", 60_000, 800),
+    },
+    generations={
+        "logits-deepgemm": Generation(("exposed", "item", "step", "logits", "power")),
+        "logits-sme": Generation(("transpose", "scores")),
+    },
 )

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwspecs.support.errors import Refusal
-from kernels_ref._executor.memory import Memory
 from kernels_ref._kernels.moa import build
 from kernels_ref._kernels.moa.dnf import operands
 from kernels_ref.ir.formats import Array, quantize
@@ -38,27 +37,31 @@ def backend(problem: Attention, arrays: Arrays) -> Array:
         raise Refusal("The openacc backend computes in fp32, but the type is fp64. Use fp32, or the numpy backend.")
     if w.softcap:
         raise Refusal(f"The openacc backend does not take softcap, which is {w.softcap}. Use the numpy backend.")
-    library, memory = build.library(), Memory(problem.memory(arrays))
+    library, memory = build.library(), problem.memory(arrays)
     out = np.zeros(problem.output_shape, np.float32)
     for lengths, sequences in problem.sequences.items():
         keys = range(*problem.visible(lengths, 0))
         for sequence in sequences:
             k, *rest = _cache(problem, memory, sequence, keys)
             v = rest[0] if rest else k[..., : w.head_dim_v]
-            out[sequence, :, 0] = call(library, memory.arrays["q"][sequence, :, 0], k, v, problem.scale)
+            out[sequence, :, 0] = call(library, memory["q"][sequence, :, 0], k, v, problem.scale)
     return problem.output(quantize(out, w.dtype))
 
 
-def _cache(problem: Attention, memory: Memory, sequence: int, keys: range) -> list[Array]:
+def _cache(problem: Attention, memory: Arrays, sequence: int, keys: range) -> list[Array]:
     """A sequence's K and V as [heads, keys, width]. The C kernel knows no pages, so the host gathers them."""
     w, found = problem.workload, []
     for tensor in problem.cache:
-        if w.page_size or w.shared_prefix:
-            view = tensor.at().rows(keys.start, len(keys))
-            rows = np.stack([memory.load(view, sequence, head) for head in range(w.heads_kv)])
+        rows = memory[tensor.name]
+        if w.page_size:
+            pages = memory["block_table"][sequence, : -(-(keys.stop - w.shared_prefix) // w.page_size)]
+            rows = rows[pages].swapaxes(0, 1).reshape(w.heads_kv, -1, tensor.shape[3])
         else:
-            rows = memory.arrays[tensor.name][sequence, :, keys.start : keys.stop]
+            rows = rows[sequence]
+        if w.shared_prefix:
+            rows = np.concatenate([memory[f"{tensor.name}_prefix"][0], rows], axis=1)
+        rows = rows[:, keys.start : keys.stop]
         if w.kv_append:  # `memory` has its own copy of a cache that is appended to
-            rows[:, -1] = memory.arrays[f"{tensor.name}_new"][sequence, :, 0]
+            rows[:, -1] = memory[f"{tensor.name}_new"][sequence, :, 0]
         found.append(rows)
     return found

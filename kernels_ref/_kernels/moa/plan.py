@@ -8,7 +8,7 @@ from pydantic import Field
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
-from kernels_ref._frontends.tiles.skeleton import Studio
+from kernels_ref._frontends.tiles.skeleton import needs
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
@@ -16,6 +16,7 @@ from kernels_ref._kernels.moa import openacc
 from kernels_ref._kernels.moa.bodies import three_passes
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import Tiling, cdiv, cut, style_for
+from kernels_ref._marks import DECODE, Generation
 from kernels_ref.problems.attention import Attention, Lengths
 
 _TILES = (128, 64, 32, 16, 8, 4, 2, 1)
@@ -77,9 +78,9 @@ class _Passes:
             return self.chip.capacity("scratch"), True
         lengths = max(sequences, key=lambda lengths: lengths.keys)
         sample = self._task(lengths, 0, self.runs(lengths)[0], 0 if self.tiling.max_parts > 1 else None)
-        needs = Studio().record(sample).skeleton.footprint(self.chip)
-        fits = all(peak.bytes <= self.chip.capacity(space) for space, peak in needs.items())
-        return self.chip.capacity("scratch") - needs["scratch"].bytes, fits
+        peaks = needs(sample, self.chip)
+        fits = all(peak.bytes <= self.chip.capacity(space) for space, peak in peaks.items())
+        return self.chip.capacity("scratch") - peaks["scratch"].bytes, fits
 
     def _task(self, lengths: Lengths, tile: int, run: range, part: int | None) -> Task:
         tiling = self.tiling
@@ -164,4 +165,5 @@ KERNEL = Kernel(
     defaults={"dtype": "fp32"},
     space=space,
     backends={"openacc": openacc.backend},
+    generations={"moa-decode": Generation(borrows=DECODE)},
 )

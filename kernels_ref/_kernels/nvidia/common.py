@@ -2,8 +2,6 @@
 
 import heapq
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from pydantic import Field
@@ -11,11 +9,12 @@ from pydantic import Field
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
-from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Task
 from kernels_ref._kernel import Choices, Config, Count, Stages, Switch, TileSize
+from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.softmax import Style
-from kernels_ref._library.tiling import Tiling, style_for
+from kernels_ref._library.tiling import Tiling, query_space, style_for
+from kernels_ref._stacks.serving import StackName
 from kernels_ref.problems.attention import Attention, Lengths
 
 HALVES = ("fp16", "bf16")
@@ -38,44 +37,33 @@ class GpuConfig(Config):
     )
 
 
-@dataclass(frozen=True, eq=False)
-class GpuTiling(Tiling):
-    """A tiling for code that is compiled for a few widths, to which narrower heads are padded."""
-
-    width: int | None = None
-    """The padded width of Q and K. That of V is in the style."""
-    source: Tensor | None = None
-    """Read in place of Q."""
-    target: Tensor | None = None
-    """Written in place of the output."""
-
-    @cached_property
-    def _views(self) -> tuple[View, View, View | None, View]:
-        problem, share = self.problem, self.problem.workload.group // self.pack
-
-        def padded(view: View, width: int | None) -> View:
-            return view.columns(0, view.shape[1], tile=width)
-
-        return (
-            padded((self.source or problem.q).at(pack=self.pack), self.width),
-            padded(problem.k.at(share=share), self.width),
-            None if problem.v is None else padded(problem.v.at(share=share), self.style.width_v),
-            padded((self.target or problem.out).at(pack=self.pack), self.style.width_v),
-        )
+class StackConfig(GpuConfig):
+    varlen: Switch | None = Field(
+        default=None, description="Use the variable-length entry point; by default, if the batch needs it"
+    )
+    stack: StackName = Field(default="none", description="The serving framework whose fork and extra launches are used")
 
 
-def has_warpgroups(chip: Chip) -> bool:
-    """Whether a matrix instruction spans a whole warpgroup's rows, as Hopper's wgmma does."""
-    return chip.rate("matmul", "bf16").shape[0] == WARPGROUP_ROWS
+def variable_length(kernel: str, config: StackConfig, **lengths: Sequence[int]) -> bool:
+    """Whether the call needs the variable-length entry point for these `lengths`, or is told to use it."""
+    for name, each in lengths.items():
+        if min(each) != max(each):
+            if config.varlen is False:
+                raise Refusal(
+                    f"{name} runs from {min(each)} to {max(each)}, but without varlen {kernel} takes one length "
+                    "for all sequences. Set varlen=true."
+                )
+            return True
+    return bool(config.varlen)
 
 
 def gpu_style(problem: Attention, chip: Chip, **choices: Any) -> Style:
-    """A style whose Q is in shared memory, except on chips that have far more room in their registers."""
-    space = "registers" if chip.capacity("registers") > 2 * chip.capacity("scratch") else "scratch"
-    return style_for(problem, q_space=space, **choices)
+    return style_for(problem, q_space=query_space(chip), **choices)
 
 
-def fit(build: Callable[[int, int], GpuTiling], tiles: tuple[int, int], config: GpuConfig, chip: Chip) -> GpuTiling:
+def fit(
+    build: Callable[[int, int], PaddedTiling], tiles: tuple[int, int], config: GpuConfig, chip: Chip
+) -> PaddedTiling:
     """The vendor's `tiles`, halved until they fit. Sizes in the config stay, for the refusal to explain."""
     heights = [config.tile_q] if config.tile_q else _halvings(tiles[0])
     widths = [config.tile_kv] if config.tile_kv else _halvings(tiles[1])

@@ -11,7 +11,7 @@ from kernels_ref._kernels.nvidia.bodies import append_and_attend
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
     WARP_ROWS,
-    GpuTiling,
+    StackConfig,
     check_types,
     fit,
     gpu_style,
@@ -19,10 +19,13 @@ from kernels_ref._kernels.nvidia.common import (
     merge_launch,
     resolved,
     tile_choices,
+    variable_length,
 )
 from kernels_ref._kernels.nvidia.splits import overlap, wave_splits
+from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import Tiling, cdiv
-from kernels_ref._stacks.serving import StackConfig, regrouped, stack_appends, variable_length
+from kernels_ref._marks import EACH, Generation, Mark
+from kernels_ref._stacks.serving import STACKS
 from kernels_ref.problems.attention import Attention, Lengths
 
 _WIDTHS = (32, 64, 96, 128, 192, 256)
@@ -58,7 +61,7 @@ def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
     appends = w.kv_append and not varlen
     split_kernel = splits > 1 or appends or w.page_size is not None
 
-    def build(tile_q: int, tile_kv: int) -> GpuTiling:
+    def build(tile_q: int, tile_kv: int) -> PaddedTiling:
         style = gpu_style(
             problem,
             chip,
@@ -68,13 +71,12 @@ def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
             rereads=min(_warps(tile_q, width), cdiv(tile_q, WARP_ROWS)),
             gather=w.page_size is not None and w.page_size % tile_kv != 0,
         )
-        return GpuTiling(problem, tile_q, tile_kv, pack, style, max_parts=splits, width=width)
+        return PaddedTiling(problem, tile_q, tile_kv, pack, style, max_parts=splits, width=width)
 
     tiling = fit(build, split_tiles if split_kernel else _tiles(problem, width, chip), config, chip)
-    before, after = [] if appends else stack_appends(problem, config.stack, chip), list[Launch]()
-    if config.stack == "vllm" and swapped and pack_gqa:
-        copies, tiling, after = regrouped(tiling, chip)
-        before += copies
+    stack = STACKS[config.stack]
+    copies, tiling, after = stack.around_packed_decode(tiling, chip) if swapped and pack_gqa else ([], tiling, [])
+    before = copies if appends else [*stack.appends(problem, chip), *copies]
 
     def tasks(lengths: Lengths) -> list[Task]:
         every = range(tiling.tiles(lengths))
@@ -155,4 +157,6 @@ KERNEL = Kernel(
     space=space,
     optional_space={"stages": [1, 2], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "splits": "num_splits"},
+    marks={"append": Mark("Copying new keys and values inside the kernel", f"{EACH} elements", 1_000, 100)},
+    generations={"fa2": Generation(("exposed", "item", "step", "tile", "append", "parts", "merge", "gather"))},
 )

@@ -14,7 +14,7 @@ from kernels_ref._kernels.nvidia.bodies import leave, reset_counter, walk_and_at
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
     WARPGROUP_ROWS,
-    GpuTiling,
+    StackConfig,
     check_mla,
     check_types,
     fit,
@@ -23,10 +23,13 @@ from kernels_ref._kernels.nvidia.common import (
     merge_launch,
     resolved,
     tile_choices,
+    variable_length,
 )
 from kernels_ref._kernels.nvidia.splits import wave_splits
+from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv
-from kernels_ref._stacks.serving import StackConfig, stack_appends, variable_length
+from kernels_ref._marks import DECODE, Generation, Mark
+from kernels_ref._stacks.serving import STACKS
 from kernels_ref.problems.attention import Attention, Lengths
 
 _WIDTHS = (64, 96, 128, 192, 256)
@@ -48,11 +51,10 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
     rows = max(w.queries) * w.group
     tiles = _tiles(problem, widths, gather=False)
     gather = w.page_size is not None and (w.page_size % tiles[1] != 0 or rows <= tiles[0])
-    tiles = _tiles(problem, widths, gather=gather)
-    if config.stack != "none" and widths[0] <= 128 and rows <= WARPGROUP_ROWS:
-        tiles = WARPGROUP_ROWS, tiles[1]
+    stack, (height, keys) = STACKS[config.stack], _tiles(problem, widths, gather=gather)
+    tiles = stack.tile_rows(height, rows, widths[0]), keys
 
-    def build(tile_q: int, tile_kv: int) -> GpuTiling:
+    def build(tile_q: int, tile_kv: int) -> PaddedTiling:
         style = gpu_style(
             problem,
             chip,
@@ -61,7 +63,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
             rereads=cdiv(tile_q, WARPGROUP_ROWS),
             gather=gather or (w.page_size or tile_kv) % tile_kv != 0,
         )
-        return GpuTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0])
+        return PaddedTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0])
 
     tiling = fit(build, tiles, config, chip)
     ceiling = _split_ceiling(tiling, varlen, chip)
@@ -78,7 +80,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
 
     longest_first = _masked(problem) and (varlen or ceiling == 1)
     passes = _extra_passes(tiling, splits, chip) if varlen else 0
-    launches = stack_appends(problem, config.stack, chip)
+    launches = stack.appends(problem, chip)
     if problem.sequences and (varlen or longest_first):
         launches.append(Launch("prepare", Items.of([(Task(reset_counter, counter=_COUNTER.at()), 0, 0)])))
     items = _items(tiling, splits, passes, varlen, longest_first)
@@ -246,4 +248,14 @@ KERNEL = Kernel(
     space=space,
     optional_space={"stages": [1, 2, 3]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "stages": "kStages", "splits": "num_splits"},
+    marks={
+        "walk": Mark("One more pass of the scheduler over the batch", "cycles", 5_000, 500),
+        "vacant": Mark("A thread block that finds no work", "cycles", 3_000, 200),
+    },
+    generations={
+        "fa3": Generation(("exposed", "item", "step", "tile", "gather", "walk", "parts", "vacant")),
+        "fa3-mla": Generation(
+            ("exposed", "item", "step", "walk", "parts", "merge", "vacant"), ("flashinfer-mla", *DECODE)
+        ),
+    },
 )

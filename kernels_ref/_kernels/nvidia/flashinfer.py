@@ -19,13 +19,11 @@ from kernels_ref._kernels.nvidia.common import (
     WARP_ROWS,
     WARPGROUP_ROWS,
     GpuConfig,
-    GpuTiling,
     check_mla,
     check_types,
     fit,
     fixed_items,
     gpu_style,
-    has_warpgroups,
     in_order,
     least_loaded,
     merge_launch,
@@ -34,8 +32,10 @@ from kernels_ref._kernels.nvidia.common import (
 )
 from kernels_ref._kernels.nvidia.splits import overlap
 from kernels_ref._library.copy import append_launches
+from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.softmax import Sweep
 from kernels_ref._library.tiling import Tiling, cdiv, round_up
+from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.attention import Attention, Lengths
 
@@ -57,7 +57,7 @@ class FlashInferConfig(GpuConfig):
 
 def plan(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     w = problem.workload
-    hopper = has_warpgroups(chip) and (w.latent or w.dtype == "fp8" or (max(w.queries) > 1 and w.kv_dtype == w.dtype))
+    hopper = chip.has("warpgroups") and (w.latent or w.dtype == "fp8" or (max(w.queries) > 1 and w.kv_dtype == w.dtype))
     backend = config.backend or ("fa3" if hopper else "fa2")
     _check(problem, backend)
     planner = _mla if w.latent else _hopper if backend == "fa3" else _ampere
@@ -73,10 +73,10 @@ def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     mean_rows = sum(w.queries) * pack // w.batch
     rows = 128 if mean_rows > 64 and w.head_dim_v < 256 else 64 if mean_rows > 16 else 16
 
-    def build(tile_q: int, tile_kv: int) -> GpuTiling:
+    def build(tile_q: int, tile_kv: int) -> PaddedTiling:
         warps = min(_WARPS, cdiv(tile_q, WARP_ROWS))
         choices = {"stages": config.stages or 1, "mode": "mma", "rereads": warps, "gather": w.page_size is not None}
-        return GpuTiling(problem, tile_q, tile_kv, pack, gpu_style(problem, chip, **choices))
+        return PaddedTiling(problem, tile_q, tile_kv, pack, gpu_style(problem, chip, **choices))
 
     tiling = fit(build, (rows, _ampere_keys(problem, rows, chip)), config, chip)
     page = w.page_size or 1
@@ -129,10 +129,10 @@ def _hopper(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     else:
         keys = 64 if w.head_dim == 256 else 192 if w.head_dim == 128 and not w.causal else 128
 
-    def build(tile_q: int, tile_kv: int) -> GpuTiling:
+    def build(tile_q: int, tile_kv: int) -> PaddedTiling:
         groups = cdiv(tile_q, WARPGROUP_ROWS)
         style = gpu_style(problem, chip, stages=config.stages or 2, rereads=groups, gather=w.page_size is not None)
-        return GpuTiling(problem, tile_q, tile_kv, pack, style)
+        return PaddedTiling(problem, tile_q, tile_kv, pack, style)
 
     tiling = fit(build, (192 if w.head_dim_v == 64 else 128, keys), config, chip)
     splits = max(1, min(config.splits or 1, cdiv(problem.k.shape[2], tiling.tile_kv)))
@@ -168,7 +168,7 @@ def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     keys, stages = next((keys, stages) for needs, keys, stages in _MLA_TILES if needs <= chip.capacity("scratch"))
     choices = {"mode": "" if hopper else "mma", "rereads": 1 if hopper else _WARPS, "gather": w.page_size is not None}
     style = gpu_style(problem, chip, stages=config.stages or stages, **choices)
-    tiling = fit(lambda tile_q, tile_kv: GpuTiling(problem, tile_q, tile_kv, pack, style), (64, keys), config, chip)
+    tiling = fit(lambda tile_q, tile_kv: PaddedTiling(problem, tile_q, tile_kv, pack, style), (64, keys), config, chip)
     size = min(chip.cores, 2 if sum(w.queries) * pack // w.batch > tiling.tile_q else 1)
     clusters = chip.cores // size
 
@@ -261,7 +261,7 @@ def _check(problem: Attention, backend: str) -> None:
 def space(problem: Attention, chip: Chip) -> Choices:
     if problem.workload.latent:
         return tile_choices(problem, chip, (64,), (16, 32, 64))
-    backends = ["fa2", "fa3"] if has_warpgroups(chip) else ["fa2"]
+    backends = ["fa2", "fa3"] if chip.has("warpgroups") else ["fa2"]
     return {**tile_choices(problem, chip, (16, 64, 128), (32, 64, 96, 128, 256)), "backend": backends}
 
 
@@ -274,4 +274,9 @@ KERNEL = Kernel(
     space=space,
     optional_space={"stages": [1, 2, 3], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "cta_tile_q", "tile_kv": "cta_tile_kv"},
+    generations={
+        "flashinfer": Generation(("exposed", "item", "step", "scores", "tile", "parts")),
+        "flashinfer-hopper": Generation(("exposed", "item")),
+        "flashinfer-mla": Generation(("exposed", "item", "parts", "merge"), ("fa3-mla", *DECODE)),
+    },
 )

@@ -13,7 +13,6 @@ from kernels_ref._kernels.nvidia.common import (
     HALVES,
     MLA_WIDTHS,
     GpuConfig,
-    GpuTiling,
     check_mla,
     check_types,
     fit,
@@ -25,7 +24,9 @@ from kernels_ref._kernels.nvidia.common import (
     resolved,
 )
 from kernels_ref._library.copy import append_launches
+from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import Tiling, cdiv, cut
+from kernels_ref._marks import DECODE, Generation
 from kernels_ref.problems.attention import Attention, Lengths
 
 PAGE = 64
@@ -50,12 +51,12 @@ def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
     return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts)
 
 
-def flashmla_tiling(problem: Attention, chip: Chip, config: GpuConfig | None = None) -> GpuTiling:
+def flashmla_tiling(problem: Attention, chip: Chip, config: GpuConfig | None = None) -> PaddedTiling:
     """64 (token, head) rows against one page, in two stages; less on a chip where that does not fit."""
     config = config or GpuConfig()
     pack = 1 if config.pack_gqa is False else problem.workload.group
     style = gpu_style(problem, chip, stages=config.stages or 2)
-    return fit(lambda rows, keys: GpuTiling(problem, rows, keys, pack, style), (_ROWS, PAGE), config, chip)
+    return fit(lambda rows, keys: PaddedTiling(problem, rows, keys, pack, style), (_ROWS, PAGE), config, chip)
 
 
 def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name: str = "attention") -> Plan:
@@ -158,4 +159,5 @@ KERNEL = Kernel(
     space=space,
     optional_space={"pack_gqa": [True, False]},
     vendor_names={"tile_q": "BLOCK_SIZE_M", "tile_kv": "PAGE_BLOCK_SIZE"},
+    generations={"flashmla": Generation(borrows=("fa3-mla", "flashinfer-mla", *DECODE))},
 )

@@ -9,8 +9,15 @@ from kernels_ref._frontends.tiles.core import Core
 from kernels_ref._frontends.tiles.tensors import Peer, View
 from kernels_ref._frontends.tiles.tiles import Tile
 from kernels_ref._library.softmax import Softmax, Style, Sweep, deliver
+from kernels_ref._marks import EACH, Mark
 
 TILE = 32
+MARKS = {
+    "copy": Mark("Copying V out of K within the scratchpad", f"{EACH} elements", 500, 30),
+    "rows": Mark("Updating the statistics of a row of tiles", "cycles a step", 5_000, 400),
+    "fp32_acc": Mark("The slower body that fp32 accumulation selects", f"{EACH} scores", 2_000, 150),
+    "forward": Mark("Passing a chunk on to the next core", f"{EACH} elements", 1_000, 40),
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,10 @@ from kernels_ref._frontends.tiles.tensors import Peer
 from kernels_ref._frontends.tiles.work import Buffer, Items, Launch, Plan, Task
 from kernels_ref._kernel import Choices, Count, Kernel, Switch, TileSize
 from kernels_ref._kernels.tenstorrent import common as tt
-from kernels_ref._kernels.tenstorrent.bodies import TILE, Feed, Head, Route, decode
+from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Head, Route, decode
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import Tiling, cdiv, round_up
+from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention, Lengths
 from kernels_ref.problems.workload import Length
@@ -98,9 +99,9 @@ def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
         problem, config, max_open=max_open, k_order=k_order, message_format="bf16", message_statistics=16
     )
     work = _Work(Tiling(problem, rows, chunk, heads, style), split, config)
-    if not (chip.noc or config.tile_kv):  # the default was chosen for a Tensix core's L1
+    if not (chip.has("circular-buffers") or config.tile_kv):  # the default was chosen for a Tensix core's L1
         work = work.shrunk_for(chip)
-    buffers = work.buffers() if chip.noc else None
+    buffers = work.buffers() if chip.has("circular-buffers") else None
     launch = Launch("attention", work.items(), columns=tt.grid_columns(cores, chip), buffers=buffers)
     return Plan(
         [*append_launches(problem, chip), launch],
@@ -249,4 +250,16 @@ KERNEL = Kernel(
     space=space,
     optional_space={"fidelity": tt.FIDELITIES},
     vendor_names=tt.VENDOR_NAMES | {"max_cores_per_head": "max_cores_per_head_batch"},
+    marks=MARKS,
+    generations={
+        "tt-decode": Generation(
+            ("scores", "rescale", "finish", "merge", "merged", "step", "item", "copy"),
+            DECODE,
+            {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
+        ),
+        "tt-decode-2024": Generation(
+            ("scores", "step", "merge", "merged", "rescale", "item"),
+            starts={"scores": 400, "step": 5_000, "merge": 7_000, "merged": 400},
+        ),
+    },
 )

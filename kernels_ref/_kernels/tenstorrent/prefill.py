@@ -12,7 +12,7 @@ from kernels_ref._frontends.tiles.tensors import Mask, Peer, Tensor
 from kernels_ref._frontends.tiles.work import Buffer, Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Kernel, Switch, TileSize
 from kernels_ref._kernels.tenstorrent import common as tt
-from kernels_ref._kernels.tenstorrent.bodies import TILE, Feed, Route, prefill
+from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Route, prefill
 from kernels_ref._kernels.tenstorrent.dealing import (
     Deal,
     Teams,
@@ -25,6 +25,7 @@ from kernels_ref._kernels.tenstorrent.dealing import (
 )
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
+from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention
 
@@ -57,7 +58,7 @@ def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
     tiling = Tiling(problem, config.tile_q, config.tile_kv, style=style)
     items = _items(tiling, config, deal, sharing, sharers)
     longest_list = int(np.bincount(deal.core).max())
-    buffers = _buffers(tiling, config, longest_list) if chip.noc else None
+    buffers = _buffers(tiling, config, longest_list) if chip.has("circular-buffers") else None
     facts = {
         "cores_per_head": _most_cores_on_a_head(deal),
         "q_chunks_per_core": longest_list,
@@ -182,4 +183,12 @@ KERNEL = Kernel(
     space=space,
     optional_space={"fidelity": tt.FIDELITIES, "multicast": [False, True]},
     vendor_names=tt.VENDOR_NAMES | {"tile_q": "q_chunk_size"},
+    marks=MARKS,
+    generations={
+        "tt-prefill": Generation(
+            ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward"),
+            starts={"rows": 700, "step": 1_000, "item": 5_000, "fp32_acc": 250, "forward": 100},
+        ),
+        "tt-prefill-2024": Generation(("scores", "rescale", "item"), starts={"scores": 350, "rescale": 300}),
+    },
 )

@@ -1,5 +1,6 @@
 """TyphoonMLA (arXiv:2509.21081): naive attention on a shared prefix, and absorb on each request's own tokens."""
 
+import math
 from dataclasses import replace
 from typing import Literal
 
@@ -8,11 +9,12 @@ from pydantic import Field
 from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.work import Launch, Plan
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
-from kernels_ref._kernels.nvidia.common import GpuConfig, has_warpgroups
+from kernels_ref._kernels.nvidia.common import GpuConfig
 from kernels_ref._kernels.typhoon import stages
 from kernels_ref._kernels.typhoon.dataflow import Dataflow, common_keys
-from kernels_ref._kernels.typhoon.threshold import expanded_bytes, roofline_tokens, threshold_batch
+from kernels_ref._kernels.typhoon.threshold import expanded_bytes, roofline_tokens
 from kernels_ref._library.copy import append_launches
+from kernels_ref._marks import Generation
 from kernels_ref.problems.mla import Mla
 
 _STAGE_KEYS = ("tile_q", "tile_kv", "stages", "splits")
@@ -20,7 +22,7 @@ _STAGE_KEYS = ("tile_q", "tile_kv", "stages", "splits")
 
 class TyphoonConfig(Config):
     form: Literal["auto", "naive", "absorb", "typhoon"] = Field(
-        "auto", description="auto is typhoon from the threshold batch on, absorb below it, and naive for a prefill"
+        "auto", description="auto is the fastest when simulated; for the output alone, it follows the paper's threshold"
     )
     private_prefix: Switch = Field(False, description="Absorb reads a copy of the prefix's latents for each request")
     tile_q: TileSize | None = Field(None, description="Query rows a tile in stage 2, which takes each request's keys")
@@ -38,11 +40,12 @@ class TyphoonConfig(Config):
 
 def plan(problem: Mla, config: TyphoonConfig, chip: Chip) -> Plan:
     common = common_keys(problem)
-    threshold = threshold_batch(problem, chip, common, config.private_prefix)
-    form = _form(problem, chip, threshold) if config.form == "auto" else config.form
+    roofline = roofline_tokens(problem, chip) / max(1, *problem.workload.queries)
+    threshold = math.ceil(roofline) if common else None
+    form, *others = _forms(problem, chip, threshold) if config.form == "auto" else [config.form]
     flow = Dataflow(problem, chip, 0 if form == "absorb" else common)
 
-    backend = config.backend or ("fa3" if has_warpgroups(chip) else "fa2")
+    backend = config.backend or ("fa3" if chip.has("warpgroups") else "fa2")
     first = stages.naive(flow.prefix(), _keys(config, "prefix_"), chip, backend)
     if form == "naive":
         second = stages.naive(flow.naive(), _keys(config, ""), chip, backend)
@@ -63,19 +66,23 @@ def plan(problem: Mla, config: TyphoonConfig, chip: Chip) -> Plan:
     chosen |= {f"prefix_{key}": value for key, value in first.config.items()}
     facts = {
         "threshold_batch": threshold,
-        "roofline_threshold_batch": roofline_tokens(problem, chip) / max(1, *problem.workload.queries),
+        "roofline_threshold_batch": roofline,
         "latent_cache_bytes": problem.kv.size,
         "extra_hbm_bytes": _extra_bytes(problem, form, config.private_prefix),
     }
-    return Plan(launches, chosen, facts)
+    return Plan(launches, chosen, facts, alternatives=[{"form": other} for other in others])
 
 
-def _form(problem: Mla, chip: Chip, threshold: int | None) -> str:
-    # In a prefill no token of a request is cached yet, and its many queries share each expanded key.
+def _forms(problem: Mla, chip: Chip, threshold: int | None) -> list[str]:
+    """The forms that are worth playing, with the roofline's choice first."""
     sequences, prefix, many = problem.sequences, problem.workload.shared_prefix, roofline_tokens(problem, chip)
-    if sequences and all(queries >= max(keys - prefix, many) for queries, keys in sequences):
-        return "naive"
-    return "typhoon" if threshold and sum(map(len, sequences.values())) >= threshold else "absorb"
+    forms = ["absorb", "typhoon"] if threshold else ["absorb"]
+    if threshold and sum(map(len, sequences.values())) >= threshold:
+        forms.reverse()
+    # Only in a prefill is no token of a request cached yet. Otherwise naive would need a whole expanded cache.
+    if sequences and all(queries >= keys - prefix > 1 for queries, keys in sequences):
+        forms.insert(0 if all(queries >= many for queries, _ in sequences) else len(forms), "naive")
+    return forms
 
 
 def _keys(config: TyphoonConfig, prefix: str) -> GpuConfig:
@@ -107,4 +114,5 @@ KERNEL = Kernel(
     summary="TyphoonMLA: naive attention on a shared prefix, absorb on the rest, with both up-projections",
     problem=Mla,
     space=space,
+    generations={"typhoon-mla": Generation()},
 )

@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Buffer, Launch, Plan, Task
-from kernels_ref._kernels.nvidia.common import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, GpuTiling, fit, gpu_style
+from kernels_ref._kernels.nvidia.common import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, fit, gpu_style
 from kernels_ref._kernels.nvidia.flashmla import PAGE, flashmla_plan
+from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.softmax import Style, WithLse
 from kernels_ref._library.tiling import Tiling, cdiv, round_up, style_for
 from kernels_ref.ir.formats import Array
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StageTiling(GpuTiling):
+class StageTiling(PaddedTiling):
     stage: Stage
 
     @cached_property
@@ -50,11 +50,6 @@ class StageTiling(GpuTiling):
     @cached_property
     def partial(self) -> Tensor:
         return replace(super().partial, name=f"{self.stage.name}_partial", label="partial")
-
-
-def crosses_memory(chip: Chip) -> bool:
-    """Whether tiles pass between the matrix and vector units through global memory, as on Ascend."""
-    return chip.port.handover is not None
 
 
 def naive(stage: Stage, config: GpuConfig, chip: Chip, backend: str) -> Plan:
@@ -67,7 +62,7 @@ def naive(stage: Stage, config: GpuConfig, chip: Chip, backend: str) -> Plan:
 
         tiling = fit(lambda m, n: _tiling(stage, m, n, hopper(m)), (height, _HOPPER_KEYS), config, chip)
         return _queued(tiling, stage.name, config, chip, resident=1, generation="flashinfer-hopper")
-    if chip.resident > 1:
+    if chip.has("warps"):
 
         def fa2(tile_q: int) -> Style:
             warps = min(_FA2_WARPS, cdiv(tile_q, WARP_ROWS))
@@ -83,17 +78,17 @@ def naive(stage: Stage, config: GpuConfig, chip: Chip, backend: str) -> Plan:
 
 def absorb(stage: Stage, config: GpuConfig, chip: Chip) -> Plan:
     """Attention over latents, with all heads as rows: CATLASS's kernel on Ascend, and FlashMLA elsewhere."""
-    tiling = absorb_tiling(stage, config, chip)
-    if crosses_memory(chip):
+    tiling = _absorb_tiling(stage, config, chip)
+    if chip.hands_over:
         return _queued(tiling, stage.name, config, chip, buffers=_page_buffers(tiling), generation="flash-decode")
     planned = flashmla_plan(tiling, chip, splits=config.splits, name=stage.name)
     attention, merge = (replace(launch, generation=planned.generation) for launch in planned.launches)
     return Plan([attention, replace(merge, name=f"{stage.name} merge")], _sizes(tiling, planned.config["splits"]))
 
 
-def absorb_tiling(stage: Stage, config: GpuConfig, chip: Chip) -> GpuTiling:
+def _absorb_tiling(stage: Stage, config: GpuConfig, chip: Chip) -> PaddedTiling:
     style = gpu_style(stage.shapes, chip, stages=config.stages or 2)
-    if not crosses_memory(chip):
+    if not chip.hands_over:
         return fit(lambda m, n: _tiling(stage, m, n, style), (_FLASHMLA_ROWS, PAGE), config, chip)
 
     # Each step hands over a whole output tile. With more than 64 rows it pays to take up to four pages a step,
@@ -109,20 +104,20 @@ def absorb_tiling(stage: Stage, config: GpuConfig, chip: Chip) -> GpuTiling:
     return tiling
 
 
-def sample(tiling: GpuTiling) -> Task:
+def _sample(tiling: PaddedTiling) -> Task:
     """The last tile of the longest sequence."""
     lengths = max(tiling.problem.sequences, key=lambda lengths: lengths.keys)
     return tiling.task(lengths, tiling.tiles(lengths) - 1)
 
 
-def queue_lengths(tiling: GpuTiling, slots: int, copies: ArrayLike = 1) -> Array:
-    """The keys that the busiest slot works through, for 1, 2, ... splits. `copies` of the batch add a first axis."""
+def _queue_lengths(tiling: PaddedTiling, slots: int) -> Array:
+    """The keys that the busiest slot works through, for 1, 2, ... splits."""
     sequences, size = tiling.problem.sequences, tiling.tile_kv
     blocks = np.array([cdiv(lengths.keys, size) for lengths in sequences], int)
     tiles = np.array([tiling.heads * tiling.tiles(lengths) * len(each) for lengths, each in sequences.items()], int)
     longest = blocks.max(initial=1)
     chunks = -(-longest // np.arange(1, np.clip(longest * size // _KEYS_A_SPLIT, 1, _MOST_SPLITS) + 1))
-    items = np.rint(np.multiply.outer(copies, -(-blocks // chunks[:, None]) @ tiles))
+    items = -(-blocks // chunks[:, None]) @ tiles
     return np.asarray(np.ceil(items / slots) * (chunks * size + _KEYS_A_SPLIT))
 
 
@@ -135,7 +130,7 @@ def _even_rows(rows: int) -> int:
     return round_up(cdiv(rows, cdiv(rows, _MOST_ROWS)) if rows else 1, 16)
 
 
-def _page_buffers(tiling: GpuTiling) -> dict[str, Buffer] | None:
+def _page_buffers(tiling: PaddedTiling) -> dict[str, Buffer] | None:
     """A step that loads V apart streams its pages through buffers of one page each."""
     w = tiling.problem.workload
     if tiling._views[2] is None:
@@ -144,13 +139,13 @@ def _page_buffers(tiling: GpuTiling) -> dict[str, Buffer] | None:
     return {"q_latent": Buffer(tiling.tile_q, w.head_dim, w.dtype), "kv": pages}
 
 
-def _queued(tiling: GpuTiling, name: str, config: GpuConfig, chip: Chip, **launch: Any) -> Plan:
+def _queued(tiling: PaddedTiling, name: str, config: GpuConfig, chip: Chip, **launch: Any) -> Plan:
     """Tiles in a queue, their keys cut into equal chunks to fill the chip, and the merge of those chunks."""
     sequences = tiling.problem.sequences
     longest = max((cdiv(lengths.keys, tiling.tile_kv) for lengths in sequences), default=1)
-    fitting = max(1, occupancy(sample(tiling), chip)) if sequences else 1
+    fitting = max(1, occupancy(_sample(tiling), chip)) if sequences else 1
     slots = chip.cores * min(fitting, launch.get("resident") or fitting)
-    splits = config.splits or 1 + int(queue_lengths(tiling, slots).argmin())
+    splits = config.splits or 1 + int(_queue_lengths(tiling, slots).argmin())
     chunk = cdiv(longest, splits)
     split = tiling.with_parts(cdiv(longest, chunk))
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from hwspecs.support.units import format_bytes
-from kernels_ref._frontends.tiles.skeleton import Studio
+from kernels_ref._frontends.tiles.skeleton import needs
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
@@ -20,6 +20,7 @@ from kernels_ref._kernels.unfused.stored_scores import StoredScores, score_forma
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.softmax import Style
 from kernels_ref._library.tiling import MAX_TASKS, cdiv, cut, round_up, style_for
+from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.attention import Attention, Lengths
 from kernels_ref.problems.workload import Length
@@ -155,8 +156,8 @@ class _Steps:
         shard = cdiv(self.scores.size, chip.cores) if self.scores.on_chip else 0
 
         def fit(*tasks: Task) -> bool:
-            needs = [need for task in tasks for need in Studio().record(task).skeleton.footprint(chip).items()]
-            return all(peak.bytes + shard * (space == "scratch") <= chip.capacity(space) for space, peak in needs)
+            peaks = [peak for task in tasks for peak in needs(task, chip).items()]
+            return all(peak.bytes + shard * (space == "scratch") <= chip.capacity(space) for space, peak in peaks)
 
         for tile_q, tile_kv in sizes:
             steps = replace(self, tile_q=tile_q, tile_kv=tile_kv)
@@ -208,4 +209,5 @@ KERNEL = Kernel(
     problem=StoredScores,
     space=space,
     optional_space={"fidelity": FIDELITIES},
+    generations={"unfused": Generation()},
 )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hwspecs.support.errors import InputError, Refusal
-from kernels_ref._kernel import Kernel
+from kernels_ref.interface import Kernel
 from kernels_ref.problems.attention import Attention
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from hwspecs.interface import Chip, load_chip
 from hwspecs.support.errors import InputError
-from kernels_ref._calls.registry import load_kernel
+from kernels_ref.interface import declared_generation, load_kernel
 from perfsim._pipeline import Progress
 from perfsim._profiles.basis import find_generation, fitted_figures
-from perfsim._profiles.constants import MOST_A_CHIP, chip_constants, figure, generation_constants, kernel_constant
+from perfsim._profiles.constants import MOST_A_CHIP, chip_constants, figure, generation_constants
 from perfsim._profiles.profile import ChipFit, Generation, Profile, ProfileLike, load_profile
 from perfsim._results.display import Table
 from perfsim._tools.calibration.cases import Measured, Tables, read_cases
@@ -162,7 +162,11 @@ def _calibrate(
     sizes = Counter(cases[row].suite for row in rows)
     weights = np.array([1 / (len(sizes) * sizes[cases[row].suite]) for row in rows])
     fit = Fit(
-        timer, rows, np.array([cases[row].time_us for row in rows]), weights, *_unknowns(chip, timer, usable, start)
+        timer,
+        rows,
+        np.array([cases[row].time_us for row in rows]),
+        weights,
+        *_unknowns(chip, cases, timer, usable, start),
     )
     fit.measure_slopes()
     felt = [
@@ -190,7 +194,9 @@ def _calibrate(
     done.profile = Profile.parse({"chips": done.profile.chips | {member.name: entry for member in chips}})
 
 
-def _unknowns(chip: Chip, timer: Retimer, rows: list[int], start: Profile) -> tuple[list[Unknown], Values]:
+def _unknowns(
+    chip: Chip, cases: list[Measured], timer: Retimer, rows: list[int], start: Profile
+) -> tuple[list[Unknown], Values]:
     base = Values(fitted_figures(chip, start), {})
     unknowns = [
         Unknown("", path, constant, base.figures.get(path, constant.start or figure(chip, path)))
@@ -201,13 +207,13 @@ def _unknowns(chip: Chip, timer: Retimer, rows: list[int], start: Profile) -> tu
     for row in rows:
         marks |= {name: marks.get(name, set()) | used for name, used in timer.uses[row].marks.items()}
     for generation, used in marks.items():
-        found = find_generation(chip, generation, start)
+        kernel = load_kernel(next(cases[row].kernel for row in rows if generation in timer.uses[row].marks))
+        found = find_generation(chip, (generation, *declared_generation(generation, kernel).borrows), start)
         inherited = found[2].constants if found else {}
-        names = generation_constants(generation, used)
         base.constants[generation] = dict(inherited) if found and found[1] == generation else {}
         unknowns += [
-            Unknown(generation, n, kernel_constant(n), inherited.get(n, kernel_constant(n, generation).start))
-            for n in names
+            Unknown(generation, name, constant, inherited.get(name, constant.start))
+            for name, constant in generation_constants(generation, kernel, used).items()
         ]
     return unknowns, base
 

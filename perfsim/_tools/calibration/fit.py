@@ -1,8 +1,8 @@
 """Fitting constants to timings.
 
-Time is close to linear in the constants. So a round takes slopes from a sketch of each row, lets SciPy solve that
-linear model within bounds, and keeps the step if the sketch agrees that it helps. Now and then each row is played
-at the default budget, and its sketch is corrected by that ratio.
+Time is close to linear in the constants. So a round takes slopes from a rough play of each row, lets SciPy solve that
+linear model within bounds, and keeps the step if a rough play agrees that it helps. Now and then each row is played
+at the default budget, and its rough time is corrected by that ratio.
 """
 
 import copy
@@ -14,7 +14,7 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 
 from kernels_ref.ir.formats import Array
-from perfsim._engine.launch import FOLDED, SKETCH, Budget
+from perfsim._folding.budget import DEFAULT, ROUGH, Budget
 from perfsim._profiles.constants import Constant
 from perfsim._tools.calibration.retime import Request, Retimer, Values
 
@@ -54,7 +54,7 @@ class Fit:
     def __post_init__(self) -> None:
         self.point = np.array([unknown.start for unknown in self.unknowns])
         self.slopes = np.zeros((len(self.rows), len(self.unknowns)))
-        self.predicted = self._rough = self.predict(self.point, self.rows, SKETCH)
+        self.predicted = self._rough = self.predict(self.point, self.rows, ROUGH)
 
     def values(self, point: Array) -> Values:
         values = Values(dict(self.base.figures), {name: dict(own) for name, own in self.base.constants.items()})
@@ -63,18 +63,18 @@ class Fit:
             table[unknown.name] = value
         return values
 
-    def predict(self, point: Array, rows: Sequence[int], budget: Budget = FOLDED) -> Array:
+    def predict(self, point: Array, rows: Sequence[int], budget: Budget = DEFAULT) -> Array:
         return self.timer.time([Request(rows, self.values(point), budget)])[0]
 
     def measure_slopes(self) -> None:
         """The change in each row's relative error for a unit change in each unknown."""
-        requests, steps = [Request(self.rows, self.values(self.point), SKETCH)], []
+        requests, steps = [Request(self.rows, self.values(self.point), ROUGH)], []
         for column, (generation, name, constant, _) in enumerate(self.unknowns):
             step = _STEP * constant.typical
             steps.append(-step if self.point[column] + step > constant.high else step)
             moved = self.point + steps[-1] * (np.arange(len(self.point)) == column)
             rows = [row for row in self.rows if name in self.timer.uses[row].reach(generation)]
-            requests.append(Request(rows, self.values(moved), SKETCH))
+            requests.append(Request(rows, self.values(moved), ROUGH))
         self._rough, *moved_times = self.timer.time(requests)
         for column, (request, times) in enumerate(zip(requests[1:], moved_times, strict=True)):
             at = np.searchsorted(self.rows, request.rows)
@@ -111,7 +111,7 @@ class Fit:
         before = self._score(self.point, self.predicted)
         for _ in range(2):
             trial = self.solve(self.weights, reach)
-            rough = self.predict(trial, self.rows, SKETCH)
+            rough = self.predict(trial, self.rows, ROUGH)
             predicted = rough * self.predicted / self._rough
             if self._score(trial, predicted) < before:
                 self.point, self.predicted, self._rough = trial, predicted, rough

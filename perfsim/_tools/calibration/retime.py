@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hwspecs.interface import load_chip
+from hwspecs.interface import Chip
 from hwspecs.support.errors import InputError
-from kernels_ref._calls.prepare import schedule
-from kernels_ref._calls.registry import load_kernel
+from kernels_ref.interface import Call, load_kernel, prepare
 from kernels_ref.ir.formats import Array
-from perfsim._engine.call import Known, play
-from perfsim._engine.launch import FOLDED, Budget
-from perfsim._engine.recording import Recording, record
+from perfsim._folding.budget import Budget
+from perfsim._folding.fold import play_within
+from perfsim._model.call import Conditions
+from perfsim._model.recording import Recording
+from perfsim._pipeline import play_fastest, record
+from perfsim._profiles.basis import generations
 from perfsim._profiles.constants import chip_constants, with_figures
+from perfsim._profiles.profile import load_profile
 from perfsim._request.case import Settings, read_case
 from perfsim._tools.calibration.cases import Measured
 from perfsim._tools.workers import pool
@@ -49,50 +52,45 @@ class _Shard:
     """The recordings that one process keeps."""
 
     def __init__(self, cases: dict[int, Measured]) -> None:
-        self.kept: dict[int, tuple[Recording, Settings]] = {}
+        self.kept: dict[int, tuple[Recording, Chip, Settings]] = {}
         self.uses: dict[int, Uses] = {}
         for row, measured in cases.items():
             try:
                 kernel = load_kernel(measured.kernel)
-                case, chip = read_case(kernel, measured.workload), load_chip(measured.hardware or kernel.home)
-                recording = record(schedule(kernel, kernel.pose(case.fields()), measured.config, chip))
+                case = read_case(kernel, measured.workload)
+                call = prepare(kernel, measured.hardware, case.fields(), measured.config)
+                if call.plan.alternatives:
+                    call = play_fastest(call, load_profile(None), case.settings).call
+                self.kept[row] = record(call), call.chip, case.settings
             except InputError as error:
                 self.uses[row] = Uses({}, str(error))
                 continue
-            marks: dict[str, set[str]] = {}
-            for launch in sorted(recording.launches, key=lambda launch: -launch.counts.flops):
-                names = {*launch.counts.marks, *(["exposed"] if launch.scheduled.launch.overlap else []), "power"}
-                marks[launch.generation] = marks.get(launch.generation, set()) | names
-            figures = _figures_in_play(recording, case.settings)
+            marks = {name: {"power"} for name in generations(call)}
+            for launch, counts in zip(call.launches, call.counts, strict=True):
+                marks[launch.generation] |= {*counts.marks, *(["exposed"] if launch.overlap else [])}
+            figures = _figures_in_play(call, case.settings)
             self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.", figures)
-            self.kept[row] = recording, case.settings
 
     def time(self, requests: Sequence[Request]) -> list[dict[int, float]]:
         times: list[dict[int, float]] = [{} for _ in requests]
-        for row, (recording, settings) in self.kept.items():
-            known: Known = {}
-            # A chip with a NoC cannot be sliced, so a sketch of a small call on it saves little.
-            in_full = recording.schedule.chip.noc is not None and recording.steps <= 2 * FOLDED.exact_steps
-            for (rows, values, budget), found in zip(requests, times, strict=True):
+        for row, (recording, chip, settings) in self.kept.items():
+            for (rows, (figures, constants), budget), found in zip(requests, times, strict=True):
                 if row in rows:
-                    chip = with_figures(recording.schedule.chip, values.figures)
-                    budget = FOLDED if in_full else budget
-                    call = play(recording, chip, values.constants, budget, settings.cache, settings.timing, known=known)
-                    found[row] = 1e6 * call.seconds
+                    conditions = Conditions(with_figures(chip, figures), constants, settings.cache, settings.timing)
+                    found[row] = 1e6 * play_within(recording, conditions, budget).seconds
         return times
 
 
-def _figures_in_play(recording: Recording, settings: Settings) -> frozenset[str]:
-    steps = (step for launch in recording.launches for section in launch.runs for step in section.steps)
-    modes = {op.name for step in steps for op in step.work if op.kind == "matmul"}
+def _figures_in_play(call: Call, settings: Settings) -> frozenset[str]:
+    modes = {mode for counts in call.counts for _, mode in counts.products}
     idle = {
-        "overheads.next_launch": len(recording.launches) < 2,
+        "overheads.next_launch": len(call.launches) < 2,
         "overheads.host": settings.timing != "host",
         "overheads.graph": settings.timing != "graph",
         "dram.dirty": settings.cache != "cold",
         "units.tensor.rates.matmul/mma": "mma" not in modes,
     }
-    return frozenset(path for path in chip_constants(recording.schedule.chip) if not idle.get(path))
+    return frozenset(path for path in chip_constants(call.chip) if not idle.get(path))
 
 
 # A worker process keeps its shard here from one request to the next.

@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 
 from hwspecs.support.errors import Refusal
-from kernels_ref._api.execute import execute
-from kernels_ref._kernels.moa import evidence
+from kernels_ref import evidence
+from kernels_ref.interface import execute
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.problem import Arrays
 from perfsim._pipeline import simulate

@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 from hwspecs.interface import Chip, ChipLike, chip_data, figures, load_chip
 from hwspecs.support.errors import InputError, shown, suggestion
-from kernels_ref._calls.registry import KernelLike, load_kernel, portable, source_text
-from kernels_ref._kernel import Config, ConfigLike, Kernel
+from kernels_ref.interface import Config, ConfigLike, Kernel, KernelLike, load_kernel, portable, source_text
 from kernels_ref.ir.formats import format_name
 from kernels_ref.problems.workload import (
     RELATIVE_LENGTHS,

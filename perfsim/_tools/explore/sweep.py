@@ -9,8 +9,7 @@ from typing import Any
 from hwspecs.interface import ChipLike
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_writable
-from kernels_ref._calls.registry import KernelLike
-from kernels_ref._kernel import ConfigLike
+from kernels_ref.interface import ConfigLike, KernelLike
 from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields
 from perfsim._pipeline import Progress
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable

@@ -1,9 +1,8 @@
-"""Searching a kernel's own config space: everything at the smallest budget, then the leaders in full."""
+"""Searching a kernel's own config space: everything at a rough budget, then the leaders in full."""
 
 import hashlib
 import itertools
 import math
-import pickle
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,15 +11,10 @@ from typing import Any, NamedTuple
 
 from hwspecs.interface import ChipLike
 from hwspecs.support.errors import InputError, Refusal, unknown
-from kernels_ref._calls.prepare import Schedule, schedule
-from kernels_ref._calls.registry import KernelLike, load_kernel
-from kernels_ref._frontends.tiles.tensors import Blocks, View
-from kernels_ref._kernel import Choices, ConfigLike, Kernel
+from kernels_ref.interface import Call, Choices, ConfigLike, Kernel, KernelLike, load_kernel, prepare
 from kernels_ref.problems.workload import WorkloadLike, given_fields
-from perfsim._engine.call import play
-from perfsim._engine.launch import FOLDED, SMALLEST, Budget
-from perfsim._engine.recording import record
-from perfsim._pipeline import Progress, fit_for
+from perfsim._folding.budget import DEFAULT, ROUGH, Budget
+from perfsim._pipeline import Progress, play_fastest
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
 from perfsim._request.case import read_case
 from perfsim._results.display import Table, format_settings, format_time
@@ -29,7 +23,7 @@ from perfsim._tools.explore.grid import Grid, Point, Vary
 from perfsim._tools.workers import each
 
 MAX_TRIALS = 50_000
-# The smallest budget is rarely off by more than this, so anything further behind cannot win.
+# The rough budget is rarely off by more than this, so anything further behind cannot win.
 _CONTENDERS_WITHIN = 1.12
 _MOST_CONTENDERS = 48
 
@@ -128,7 +122,7 @@ def tune(
                 report(len(trials), len(tried))
         return [trials[index] for index in range(len(tried))]
 
-    trials = attempt(SMALLEST, configs, progress)
+    trials = attempt(ROUGH, configs, progress)
     distinct: dict[str, Trial] = {}
     for trial in trials[1:] + trials[:1] if own else trials:
         if not trial.refusal and (trial.config or not own):
@@ -138,7 +132,7 @@ def tune(
     ranked = sorted(distinct.values(), key=lambda trial: trial.score)
     close = sum(trial.score <= ranked[0].score * _CONTENDERS_WITHIN for trial in ranked)
     leaders = [trial.config for trial in ranked[: max(2 * top, min(close, _MOST_CONTENDERS))]]
-    default, *finals = attempt(FOLDED, [{}, *leaders], None)
+    default, *finals = attempt(DEFAULT, [{}, *leaders], None)
     if not (default.refusal or own or any(trial.plan == default.plan for trial in finals)):
         finals.insert(0, default)
 
@@ -171,35 +165,25 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
         if shape.fault:
             raise InputError(shape.fault)
         case = read_case(kernel, shape.workload)
-        problem = kernel.pose(case.fields())
         try:
-            recording = record(schedule(kernel, problem, shape.config | config, shape.chip, advise=False))
+            call = prepare(kernel, shape.chip, case.fields(), shape.config | config, advise=False)
         except Refusal as refusal:
             return Trial(config, refusal=str(refusal))
-        fit, settings = fit_for(recording, load_profile(profile)), case.settings
-        times.append(1e6 * play(recording, fit.chip, fit.constants, budget, settings.cache, settings.timing).seconds)
-        digest.update(_fingerprint(recording.schedule))
+        done = play_fastest(call, load_profile(profile), case.settings, budget)
+        times.append(1e6 * done.timed.seconds)
+        digest.update(_fingerprint(done.call))
     return Trial(config, tuple(times), digest.hexdigest())
 
 
-def _fingerprint(planned: Schedule) -> bytes:
-    """Equal for two schedules that do the same things in the same places."""
-    parts: list[Any] = [planned.plan.generation]
-    for scheduled in planned.launches:
-        items = scheduled.launch.items
-        parts += [
-            array.tobytes() for array in (items.task, items.sequence, items.head, items.core) if array is not None
-        ]
-        parts += [scheduled.cores, min(scheduled.resident, -(-len(items) // scheduled.cores)), scheduled.launch.columns]
-        parts += [repr(skeleton.parts) for skeleton in dict.fromkeys(task.skeleton for task in scheduled.tasks)]
-        parts.append(repr([_address(slot) for task in scheduled.tasks for slot in task.slots]))
-    return pickle.dumps(parts)
-
-
-def _address(slot: Any) -> Any:
-    if isinstance(slot, View):
-        return slot.name, *slot._place[1:], *slot._down, *slot._across
-    return (slot._start, slot._stop, slot.size) if isinstance(slot, Blocks) else slot._rank
+def _fingerprint(call: Call) -> bytes:
+    """Equal for two calls that do the same things in the same places."""
+    parts: list[Any] = []
+    for launch in call.launches:
+        arrays = [launch.task, launch.coordinates, launch.core, *(tasks.parameters for tasks in launch.groups)]
+        parts += [array.tobytes() for array in arrays if array is not None]
+        parts += [launch.generation, launch.cores, min(launch.resident, -(-len(launch) // launch.cores))]
+        parts += [launch.columns, launch.cluster, *(repr(tasks.program.body) for tasks in launch.groups)]
+    return repr(parts).encode()
 
 
 def _idle_keys(space: dict[str, list[Any]], trials: list[Trial]) -> list[str]:

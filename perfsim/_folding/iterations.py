@@ -1,0 +1,170 @@
+"""Skipping iterations: while every seat runs a long loop at a steady pace, all are moved on together."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernels_ref.ir import Array
+from perfsim._folding.budget import Budget
+from perfsim._folding.sweep import sweep
+from perfsim._folding.windows import apart, backlog, lasting, unseen
+from perfsim._model.rules.state import NONE
+from perfsim._model.run import Process, Run
+
+# The iterations of the mean seat in the shortest window.
+_LAPS = 8
+
+
+class Look(NamedTuple):
+    """The run at one moment. `reads` are [seats, buffers, levels], of each seat's present item."""
+
+    now: float
+    seats: Any
+    reads: Array
+    backlog: float
+
+
+class Window(NamedTuple):
+    """What happened between two looks, to the seats that were running."""
+
+    rates: Array
+    """Iterations a cycle."""
+    laps: Array
+    reads: Array
+    cycles: float
+    falling_behind: float
+    """The growth of the backlog, for each cycle."""
+
+
+class Leap(NamedTuple):
+    """The pace that a leap took for granted, and for how long."""
+
+    rates: Array
+    cycles: float
+
+
+def skip_iterations(budget: Budget, run: Run) -> Process:
+    """Look at three moments, leap if the two windows between them agree, and check each leap by the next window."""
+    recording = run.recording
+    if max(int(tasks.trips.max()) for tasks in recording.launch.groups) < 8 * _LAPS:
+        return
+    shortest = _LAPS * len(recording.deal.seats) * max(len(own.steps) for own, _ in recording.sections() if own.scope)
+    length = shortest
+    looks: list[Look] = []
+    unchecked: Leap | None = None
+    while True:
+        yield run.after(length)
+        look = _look(run)
+        if looks and (look.seats["visits"] != looks[-1].seats["visits"]).any():
+            looks, length, unchecked = [], shortest, None
+        looks = [*looks[-2:], look]
+        running = (look.seats["item"] != NONE) & (look.seats["laps"] > looks[0].seats["laps"])
+        windows = [_window(a, b, running) for a, b in pairwise(looks)]
+        if unchecked and windows and len(windows[-1].rates) == len(unchecked.rates):
+            _doubt(run, unchecked, windows[-1])
+            unchecked = None
+        if len(windows) < 2 or not _all_in_loops(run, looks, running):
+            continue
+        if _disagreement(*windows) > budget.tolerance:
+            looks, length = [look], 2 * length
+        elif unchecked := _leap(run, running, windows[0], windows[1], budget):
+            _doubt(run, unchecked, windows[0])
+            looks = [_look(run)]
+
+
+def _look(run: Run) -> Look:
+    seats = np.array(run.machine.seats)
+    return Look(run.now, seats, run.tally[seats["item"], 1:].reshape(-1, *run.skipped.reads.shape), backlog(run))
+
+
+def _window(start: Look, end: Look, running: Array) -> Window:
+    laps, time = ((end.seats[name] - start.seats[name])[running] for name in ("laps", "lapped"))
+    cycles = max(end.now - start.now, 1e-9)
+    reads = (end.reads - start.reads)[running]
+    return Window(laps / np.maximum(time, 1e-9), laps, reads, cycles, (end.backlog - start.backlog) / cycles)
+
+
+def _all_in_loops(run: Run, looks: list[Look], running: Array) -> bool:
+    """Whether every seat has either gone round one loop in both windows, or waits for something that is not due."""
+    first, middle, last = (look.seats for look in looks)
+    looping = (first["loop"] != NONE) & (first["loop"] == last["loop"])
+    looping &= (first["lapped"] > first["began"]) & (first["laps"] < middle["laps"]) & (middle["laps"] < last["laps"])
+    asleep = np.isinf(np.asarray(run.machine.agenda)["time"][len(running) :])
+    return bool(running.any() and np.where(running, looping, asleep & (first["retired"] == last["retired"])).all())
+
+
+def _shares(window: Window) -> Array:
+    """The share of the requested bytes that reaches each level."""
+    reached = window.reads.sum(axis=(0, 1))
+    return np.asarray(reached / max(reached[0], 1))
+
+
+def _disagreement(first: Window, second: Window) -> float:
+    behind = abs(first.falling_behind + second.falling_behind) / 2
+    return float(
+        max(apart(first.rates.sum(), second.rates.sum()), apart(_shares(first), _shares(second)).max(), behind)
+    )
+
+
+def _doubt(run: Run, leap: Leap, other: Window) -> None:
+    """Each of the windows on either side answers for half of a leap."""
+    run.skipped.doubt += float(apart(leap.rates.sum(), other.rates.sum())) * leap.cycles / 2
+
+
+def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budget) -> Leap | None:
+    """Move every running seat on by what it does in one and the same time, if that is worth while."""
+    m, assembly = run.machine, run.recording.assembly
+    live: Any = m.seats
+    seats, ring, depth = live[running], assembly.ring, assembly.depth
+    loops = np.asarray(assembly.code.instructions)[seats["loop"]]
+    rates = _steady_rates(seats["loop"], first.rates, second.rates)
+    if (teams := _talking_teams(run, seats, rates)) is None:
+        return None
+
+    frames = np.asarray(m.frames).reshape(-1, depth)
+    cursors = len(m.pending) + seats["number"]
+    at = frames[cursors, loops["level"]]
+    # One more window has to fit, to check the leap by.
+    left = np.asarray(m.code.values)[seats["values"] + loops["trips"]] - at - 1 - 1.5 * second.laps
+    seen, gain = first.cycles + second.cycles, run.recording.steps / max(1, budget.steps)
+    if (cycles := min(float((left / rates).min()), gain * seen)) < seen:
+        return None
+    cycles = np.floor(cycles * (usual := np.median(rates))) / usual
+    laps = np.rint(cycles * rates).astype(np.int64)[teams]
+
+    reads = sweep(run, seats, laps)
+    run.tally[seats["item"], 1:] += reads.reshape(len(seats), -1)
+    pending = seats["number"][:, None] * ring + np.arange(ring)
+    frames[np.column_stack([pending, cursors]), loops["level"][:, None]] += laps[:, None]
+    live["began"][live["item"] != NONE] -= cycles
+    run.skipped.cycles[np.unique(live["queue"][live["item"] != NONE])] += cycles
+    # The caches may have missed more or less often than in the windows, which would have changed the pace.
+    asked, missed = reads.sum(axis=(0, 1))[[0, -1]]
+    surprise = abs(missed - asked * _shares(second)[-1]) * np.asarray(m.levels)["cycles"][-1]
+    run.skipped.doubt += float(np.abs(laps / rates - cycles).mean() + surprise + unseen(budget) * cycles)
+    return Leap(second.rates, cycles)
+
+
+def _steady_rates(loops: Array, first: Array, second: Array) -> Array:
+    """The mean rate of the seats in each loop, and each seat's lasting difference from that."""
+    _, group, sizes = np.unique(loops, return_inverse=True, return_counts=True)
+    means = [(np.bincount(group, rates) / sizes)[group] for rates in (first, second)]
+    return np.asarray((means[0] + means[1]) / 2 + lasting(first - means[0], second - means[1]))
+
+
+def _talking_teams(run: Run, seats: Any, rates: Array) -> Array | None:
+    """For each seat, the one whose leap it takes: seats that exchange messages in their loops must keep in step.
+
+    None if they cannot, because one of them is elsewhere or goes at another pace.
+    """
+    own, teams = np.arange(len(seats)), run.recording.launch.teams
+    code = np.asarray(run.recording.assembly.code.instructions)
+    messages = np.cumsum(code["end_messages"] - code["receives"])
+    talking = np.flatnonzero(messages[code["jump"][seats["loop"]] - 1] > messages[seats["loop"]])
+    if teams is None or not len(talking):
+        return own
+    names, first, group, sizes = np.unique(teams.team[seats["item"][talking]], True, True, True)
+    own[talking] = talking[first][group]
+    whole = (np.bincount(teams.team)[names] == sizes).all()
+    return own if whole and apart(rates, rates[own]).max() < 1 / (2 * _LAPS) ** 2 else None

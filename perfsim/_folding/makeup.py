@@ -1,0 +1,111 @@
+"""What stretches of a launch's items are made of. A window can stand only for a stretch of the same make-up."""
+
+from functools import cached_property
+
+import numpy as np
+
+from kernels_ref import ir
+from kernels_ref.ir import Array
+from perfsim._folding.reuse import first_loads
+from perfsim._folding.windows import apart
+from perfsim._model.run import Run
+
+# Where one stretch, or each of many, starts and stops.
+Stretches = tuple[Array | int, Array | int]
+
+
+class Sums:
+    """Something that each item has, added up over any stretch of places."""
+
+    def __init__(self, amounts: Array) -> None:
+        self.before = np.zeros(len(amounts) + 1)
+        np.cumsum(amounts, out=self.before[1:])
+
+    def __call__(self, start: Array | int, stop: Array | int) -> Array:
+        return np.asarray(self.before[stop] - self.before[start])
+
+    def reaches(self, start: int, amount: float) -> int:
+        """The first place by which a stretch from `start` has this amount."""
+        return int(np.searchsorted(self.before, self.before[start] + amount))
+
+
+class Makeup:
+    """A launch's items in about the order that they start. A place is a position in that order."""
+
+    def __init__(self, run: Run) -> None:
+        recording = self._recording = run.recording
+        launch = recording.launch
+        self.order = np.arange(len(launch)) if launch.core is None else _by_start(run)
+        self.task = launch.task[self.order]
+        self.loaded = np.zeros((len(launch.repeats), len(recording.buffers)))
+        """[tasks, buffers]"""
+        self._moved = np.zeros(len(launch.repeats))
+        for tasks, numbers in launch.each_group():
+            self._moved[numbers] = tasks.moved.sum(axis=1)
+            for (op, _), sizes in zip(tasks.program.transfers, tasks.moved.T, strict=True):
+                if isinstance(op, ir.Load) and not op.access.buffer.on_chip:
+                    self.loaded[numbers, recording.buffers[op.access.buffer.name]] += sizes
+
+        counts = recording.counts
+        again = [name for name, size in counts.read.items() if size > counts.buffers[name].size and run.chip.caches]
+        self.first_loads = {recording.buffers[name]: Sums(first_loads(launch, name, self.order)) for name in again}
+        """For each buffer that a cache may see twice."""
+        self.work, self.steps = Sums(run.point.cycles[self.task]), Sums(recording.task_steps[self.task])
+        self._unlooped, self.moved = Sums(run.point.unlooped[self.task]), Sums(self._moved[self.task])
+        self.capacity = max((cache.capacity * cache.domains for cache in run.chip.caches.values()), default=0.0)
+        # An item's reuse lies about its own length apart, and beyond a cache's size all lengths are alike.
+        length = self.loaded[:, list(self.first_loads)].sum(axis=1)
+        self._long = Sums((length * np.minimum(length, self.capacity))[self.task]) if again else None
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @cached_property
+    def place(self) -> Array:
+        """Of each item."""
+        place = np.empty_like(self.order)
+        place[self.order] = np.arange(len(place))
+        return place
+
+    @cached_property
+    def distinct(self) -> Sums:
+        """The bytes that each item is the first to touch."""
+        own = (self._moved - self.loaded[:, list(self.first_loads)].sum(axis=1))[self.task]
+        return Sums(own + sum(np.diff(sums.before) for sums in self.first_loads.values()))
+
+    @cached_property
+    def clean(self) -> Array:
+        """The places that lie between teams and clusters, not within one."""
+        launch, inside = self._recording.launch, np.zeros(len(self) + 1, np.int64)
+        if launch.teams is not None:
+            last = np.zeros(launch.teams.team.max() + 1, np.int64)
+            np.maximum.at(last, launch.teams.team, self.place)
+            inside[1:] = np.maximum.accumulate(last[launch.teams.team[self.order]])
+        places = np.arange(len(self) + 1)
+        return np.asarray(((inside < places) | (places == 0)) & (places % launch.cluster == 0))
+
+    def unlike(self, a: Stretches, b: Stretches, missed: float) -> Array:
+        """How far two stretches differ, as a share: in what their time goes on, and in what their caches meet.
+
+        `missed` is the share of the bytes moved that has been seen to reach DRAM. New data matters in proportion.
+        """
+
+        def ratios(part: Sums, whole: Sums) -> tuple[Array, Array]:
+            return part(*a) / np.maximum(whole(*a), 1e-9), part(*b) / np.maximum(whole(*b), 1e-9)
+
+        found = np.abs(np.subtract(*ratios(self._unlooped, self.work))) + apart(*ratios(self.moved, self.work))
+        if self._long:
+            x, y = ratios(self.distinct, self.moved)
+            found += apart(*ratios(self._long, self.moved)) + np.abs(x - y) / np.maximum(
+                np.maximum(x, y), missed + 1e-300
+            )
+        return np.asarray(found)
+
+
+def _by_start(run: Run) -> Array:
+    """Items that are fixed to cores, by the iterations that come before each on its core."""
+    deal, lengths = run.recording.deal, run.recording.lengths[run.recording.launch.task] + 1
+    before = np.cumsum(lengths[deal.queued]) - lengths[deal.queued]
+    start = np.empty_like(before)
+    start[deal.queued] = before - before[deal.queues["next"]][deal.owner[deal.queued]]
+    return np.argsort(start, kind="stable")

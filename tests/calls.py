@@ -1,0 +1,26 @@
+"""Looking into a prepared call."""
+
+from kernels_ref import ir
+from kernels_ref.interface import compute, with_inputs
+
+
+def checked_output(call):
+    """The output, once it has matched the oracle and the run with values has done just what the folded loops say."""
+    call = with_inputs(call)
+    outputs, watched = compute(call, watch=True)
+    check = call.problem.check_outputs(call.arrays, outputs)
+    assert check.passed, check
+    assert not watched.unrolled_because
+    return outputs["out"]
+
+
+def operations(launch, kind):
+    return [op for tasks in launch.groups for op, _ in tasks.program.ops if isinstance(op, kind)]
+
+
+def in_a_step(launch, kind):
+    """In one iteration of the first loop: the alu or exp instructions, or the scratchpad bytes that matmuls read."""
+    body = launch.groups[0].program.loops[1].body
+    if kind == "matmul":
+        return sum(op.read for op in body if isinstance(op, ir.Matmul))
+    return sum(op.amount for op in body if isinstance(op, ir.Vector) and op.kind == kind)
