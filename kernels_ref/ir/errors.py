@@ -26,9 +26,9 @@ def caller() -> str:
     found = None
     while frame and frame.f_code.co_name not in ("run_body", "run_plan"):
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARY) and not file.endswith("contextlib.py"):
+        if not file.startswith(_LIBRARY) and not file.endswith(("contextlib.py", "dataclasses.py", "<string>")):
             return f"{file}:{frame.f_lineno}"
-        if found is None and not file.startswith(_MACHINERY):
+        if found is None and file.startswith(_LIBRARY) and not file.startswith(_MACHINERY):
             found = f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return found or "the kernel"

@@ -15,6 +15,8 @@ from perfsim._model.run import Process, Run
 # The warm-up, each window and the tail have at least this many waves. The first three also take a share of the budget.
 _WAVES, _SHARE = 2, 1 / 6
 _MOST_WINDOWS = 16
+# How much is evicted too early depends on how waves and data happen to line up, so two windows may agree by chance.
+_WINDOWS_IF_EVICTING = 5
 
 
 class Stretch(NamedTuple):
@@ -60,11 +62,20 @@ class _Watch:
         if (dropped := self._droppable(seen, started + int(clean[0]), missed)) is None:
             return
         cycles, doubt = self._time(windows, dropped)
-        asked = self._asked(dropped)
-        unsure = margin(np.array([self._reads(window, dropped, asked).sum(axis=0) for window in windows]))
-        if max(doubt, unsure.max()) <= self._budget.tolerance:
+        asked, tolerance = self._asked(dropped), self._budget.tolerance
+        unsure = margin(np.array([self._reads(window, dropped, asked, {}).sum(axis=0) for window in windows]))
+        remissed = self._remissed(seen)
+        if max(doubt, unsure.max()) > tolerance or (remissed > tolerance and len(windows) < _WINDOWS_IF_EVICTING):
+            return
+        # What dropped items would have been first to load, and later ones load too, is paid for by those. They
+        # might have missed on it anyway.
+        passed_on = self._passed_on(dropped)
+        reads = self._reads(seen, dropped, asked, passed_on)
+        if (overpaid := sum(passed_on.values()) * min(1, remissed)) <= tolerance * (fetched := reads[:, -1].sum()):
             unlike = float(self._makeup.unlike(seen, dropped, missed))
-            self._drop(seen, dropped, cycles, doubt + unlike, float(unsure[-1]) + unlike)
+            self._run.skipped.reads += reads
+            self._run.skipped.byte_doubt += (unsure[-1] + unlike) * fetched + overpaid
+            self._drop(seen, dropped, cycles, doubt + unlike)
 
     def _long_enough(self, start: int) -> int:
         return max(start + _WAVES * self._wave, self._makeup.steps.reaches(start, _SHARE * self._budget.steps))
@@ -131,33 +142,39 @@ class _Watch:
         makeup = self._makeup
         return np.asarray(np.bincount(makeup.task[slice(*stretch)], minlength=len(makeup.loaded)) @ makeup.loaded)
 
-    def _reads(self, window: Stretch, dropped: Stretch, asked: Array, new: dict[int, float] | None = None) -> Array:
+    def _remissed(self, stretch: Stretch) -> float:
+        """The bytes that a stretch fetched from DRAM again, for each that it was the first to load."""
+        reached, reused = self._measured(stretch)[1].sum(axis=0), self._makeup.first_loads
+        first = sum(float(own(*stretch)) for own in reused.values())
+        return float(max(0.0, reached[list(reused), -1].sum() - first) / max(first, 1))
+
+    def _passed_on(self, dropped: Stretch) -> dict[int, float]:
+        """By buffer: the bytes that items after a stretch become the first to load if it is dropped."""
+        makeup, recording, found = self._makeup, self._run.recording, {}
+        kept = np.asarray(self._run.machine.skipped)[makeup.order] == 0
+        kept[slice(*dropped)] = False
+        for buffer, own in makeup.first_loads.items():
+            first = first_loads(recording.launch, list(recording.buffers)[buffer], makeup.order[kept])
+            later = first[np.count_nonzero(kept[: dropped.stop]) :].sum()
+            found[buffer] = max(0.0, later - float(own(dropped.stop, len(makeup))))
+        return found
+
+    def _reads(self, window: Stretch, dropped: Stretch, asked: Array, passed_on: dict[int, float]) -> Array:
         """[buffers, levels]: the reads of the dropped items, if new and reused bytes each miss as in a window."""
         makeup, reached = self._makeup, self._measured(window)[1].sum(axis=0)
         reads = asked[:, None] * np.where(reached[:, :1] > 0, reached / np.maximum(reached[:, :1], 1), 1)
         for buffer, own in makeup.first_loads.items():
-            first, later = float(own(*window)), new[buffer] if new else float(own(*dropped))
+            first, later = float(own(*window)), float(own(*dropped)) - passed_on.get(buffer, 0.0)
             found = np.minimum(reached[buffer], first)
             new_misses = found / first if first and self._run.preceded else np.ones_like(found)
             reused_misses = (reached[buffer] - found) / max(reached[buffer, 0] - first, 1)
             reads[buffer] = new_misses * later + reused_misses * (asked[buffer] - later)
         return reads
 
-    def _drop(self, seen: Stretch, dropped: Stretch, cycles: Array, doubt: float, byte_doubt: float) -> None:
-        run, makeup, launch = self._run, self._makeup, self._run.recording.launch
-        skipped = np.asarray(run.machine.skipped)
-        names, new = list(run.recording.buffers), {}
-        # What the dropped items would have been first to load, and later ones load too, is paid for by those.
-        before = makeup.order[skipped[makeup.order] == 0]
-        skipped[makeup.order[slice(*dropped)]] = 1
-        after = makeup.order[skipped[makeup.order] == 0]
-        for buffer, own in makeup.first_loads.items():
-            whole = own.before[-1] if len(before) == len(makeup) else first_loads(launch, names[buffer], before).sum()
-            new[buffer] = whole - first_loads(launch, names[buffer], after).sum()
-        reads = self._reads(seen, dropped, self._asked(dropped), new)
+    def _drop(self, seen: Stretch, dropped: Stretch, cycles: Array, doubt: float) -> None:
+        run, makeup = self._run, self._makeup
+        np.asarray(run.machine.skipped)[makeup.order[slice(*dropped)]] = 1
         run.skipped.cycles += cycles
-        run.skipped.reads += reads
-        run.skipped.byte_doubt += byte_doubt * reads[:, -1].sum()
         # Seats reach the tail in other phases than they would have, which moves the end by part of an item.
         tail = run.point.cycles[makeup.task[self._tail :]] * self._measured(seen)[0].sum() / makeup.work(*seen)
         run.skipped.doubt += (doubt + unseen(self._budget)) * cycles.max() + tail.mean() / 4

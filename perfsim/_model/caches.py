@@ -9,9 +9,9 @@ import numpy as np
 from hwspecs.interface import Cache, Chip
 from kernels_ref import ir
 from kernels_ref.ir import LEFT, RIGHT, Array
-from perfsim._model.rules.cache import EPOCHS_KEPT
+from perfsim._model.rules.cache import MOST_AGES
 from perfsim._model.rules.records import listed, row, rows
-from perfsim._model.rules.state import Caches, Copy, Ledger, Region, Run
+from perfsim._model.rules.state import Age, Caches, Copy, Ledger, Region, Run
 
 _MOST_BUCKETS = 2**21
 
@@ -26,8 +26,9 @@ def end_launch(caches: Caches, chip: Chip, cycles: float) -> None:
     row(caches.ledger, 0).origin += cycles
     flushed = [cache.flushed for cache in chip.caches.values() for _ in range(cache.domains)]
     for copy in (row(caches.copies, number) for number, empties in enumerate(flushed) if empties):
-        copy.epoch = copy.floor = copy.oldest = copy.epoch + 1
-        copy.held = caches.epochs[copy.first_epoch + copy.epoch % EPOCHS_KEPT] = 0.0
+        present = row(caches.ages, copy.first_age)
+        copy.epoch = copy.oldest = present.epoch = copy.epoch + 1
+        copy.last_age, copy.held, present.bytes = copy.first_age, 0.0, 0.0
 
 
 class Geometry:
@@ -86,10 +87,10 @@ class Geometry:
             own = 1 << int(min(2 * live, _MOST_BUCKETS / cache.domains)).bit_length()
             figures = dict(zip(("sure", "gone"), fading(cache), strict=True)) | {"capacity": cache.capacity}
             for _ in range(cache.domains):
-                places = {"first_epoch": len(copies) * EPOCHS_KEPT, "first_bucket": buckets, "buckets": own}
-                copies.append(figures | places)
+                places = {"first_age": len(copies) * MOST_AGES, "last_age": len(copies) * MOST_AGES}
+                copies.append(figures | places | {"first_bucket": buckets, "buckets": own})
                 buckets += own
-        arrays: list[Any] = [np.zeros(len(copies) * EPOCHS_KEPT), self._regions, np.array(self._cuts, np.int64)]
+        arrays: list[Any] = [rows(Age, len(copies) * MOST_AGES), self._regions, np.array(self._cuts, np.int64)]
         arrays += [np.zeros(buckets, np.int64), rows(Run), np.zeros(runs_a_turn, np.int64)]
         return Caches(rows(Ledger), listed(Copy, copies), *arrays)
 

@@ -67,8 +67,8 @@ def outcome(run: Run, overhead: float, positions: list[Position]) -> Played:
         links=links,
         positions=positions,
         steps=run.steps,
-        doubt=run.skipped.doubt / clock,
-        byte_doubt=run.skipped.byte_doubt,
+        doubt=float(run.skipped.doubt / clock),
+        byte_doubt=float(run.skipped.byte_doubt),
     )
 
 

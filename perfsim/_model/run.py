@@ -110,7 +110,7 @@ class Run:
         self.machine = m._replace(caches=m.caches._replace(runs=runs), mail=m.mail._replace(letters=letters))
 
     def _until(self, cycles: float) -> simpy.Event:
-        return self.env.timeout(max(0.0, self.start + cycles / self.point.clock - self.env.now))
+        return self.env.timeout(max(0.0, self.start + float(cycles) / self.point.clock - self.env.now))
 
 
 def _roomy(pool: Any, wanted: int) -> Any:

@@ -111,3 +111,33 @@ def test_the_schema_accepts_whole_files_and_changes(tmp_path):
     jsonschema.validate({"base": "h100", "dram": {"bandwidth": "2 TB/s"}}, chip_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"base": "h100", "drma": {}}, chip_schema())
+
+
+@pytest.mark.parametrize(
+    ("chip", "format", "mode", "unit", "rate"),
+    [
+        ("h100", "bf16", "mma", "tensor", 4096),
+        ("h100", "fp8", "mma", "tensor", 8192),
+        ("h100", "fp64", "mma", "cuda", 256),
+        ("h100", "bf16", "fma", "cuda", 256),
+        ({"base": "h100", "units.tensor.rates.matmul/mma": "2000 FLOP/cycle"}, "fp8", "mma", "tensor", 4000),
+        ("wormhole-n150", "bfp8", "lofi", "matrix", 4096),
+        ("wormhole-n150", "fp32", "lofi", "matrix", 1024),
+    ],
+)
+def test_a_type_keeps_its_own_rate_in_a_mode(chip, format, mode, unit, rate):
+    assert load_chip(chip).rate("matmul", format, mode)[:2] == (unit, rate)
+
+
+def test_plans_follow_the_features_that_a_chip_declares():
+    def backend(changes):
+        return perfsim.simulate("flashinfer", load_chip("h100", changes), {"seq_q": 128}).config["backend"]
+
+    assert [backend({}), backend({"features": ["warps"]})] == ["fa3", "fa2"]
+    with pytest.raises(InputError, match="features.0 is 'wgmma'"):
+        load_chip("h100", {"features": ["wgmma"]})
+
+
+def test_a_changed_chip_with_no_features_of_its_own_has_those_that_its_changes_imply():
+    assert load_chip("a100", {"units.tensor.shape": [64, 8, 16]}).features == ("warpgroups", "warps")
+    assert load_chip(load_chip("h100", {"features": ["warps"]}), {"cores": 8}).features == ("warps",)

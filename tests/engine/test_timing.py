@@ -3,7 +3,9 @@
 import pytest
 from toys import DATA, L2, NOC, TILE, cycles, launch, play
 
-from kernels_ref import Blocks, Deadlock, KernelError, Peer, Task
+import perfsim
+from hwspecs import load_chip
+from kernels_ref import Blocks, Deadlock, Kernel, KernelError, Peer, Plan, Refusal, Task
 
 
 def fetch(core, view):
@@ -84,6 +86,24 @@ def test_an_item_goes_only_to_its_own_dispatch_domain():
     assert cycles(launch(*tasks), chip={"dispatch_domains": 2}) == 200
 
 
+def test_a_cluster_starts_when_all_its_cores_are_free():
+    tasks = [Task(busy, work=work) for work in (100, 1, 100, 1, 50, 50)]
+    assert [cycles(launch(*tasks, cluster=n), chip={"cluster": 2}) for n in (1, 2)] == [100, 150]
+    with pytest.raises(Refusal, match="clusters of 2 cores.*at most 1"):
+        play(launch(*tasks, cluster=2))
+
+
+def test_items_of_about_one_length_are_dealt_round_to_shared_cores():
+    def looping(core, blocks):
+        for _ in core.loop(blocks):
+            core.full(10, 64)
+
+    # Dealt round, the fifth item waits for the first seat. In a queue, it takes the second, which frees earlier.
+    items = launch(*(Task(looping, blocks=Blocks(0, n, 1)) for n in (11, 10, 11, 10, 10)))
+    chip = {"cores": 2, "resident": 2}
+    assert [cycles(items, chip=chip), cycles(items, chip=chip | {"deal_within": 0.05})] == [320, 300]
+
+
 def test_a_second_resident_item_fills_a_stall_if_both_fit():
     items, stall = launch(Task(busy, work=100, stall=True), heads=8), {"item": 300}
     assert cycles(items, constants=stall) == 2 * 400
@@ -139,6 +159,8 @@ class TestCaches:
         soft = {"caches.l2": L2["caches.l2"] | {"usable": 0.5}}
         result = play(launch(streaming(12), streaming(12), cores=[0, 0]), chip=soft)
         assert result.read_bytes("dram") == 1.5 * 12 * 4096
+        late = {"caches.l2": L2["caches.l2"] | {"usable": 0.5, "fade": 1.5}}
+        assert play(launch(streaming(10), streaming(10), cores=[0, 0]), chip=late).read_bytes("dram") == 1.5 * 10 * 4096
 
     def test_each_domain_fills_its_own_copy_from_the_next_level(self):
         levels = {"caches.l2": L2["caches.l2"] | {"domains": 2}, "caches.l3": L2["caches.l2"]}
@@ -196,7 +218,15 @@ class TestNoc:
         assert (result.write_bytes("noc"), result.read_bytes("noc")) == (4096, 8192)
 
     def test_without_a_noc_a_message_goes_through_memory(self):
-        assert cycles(launch(Task(give, rank=1, to=Peer(0)), Task(take, sender=Peer(1)))) == 16 + 64 + 2 * 100
+        items = launch(Task(give, rank=1, to=Peer(0)), Task(take, sender=Peer(1)))
+        assert [cycles(items), cycles(items, chip={"port.message_trips": 3})] == [16 + 64 + 200, 16 + 64 + 300]
+
+    @pytest.mark.parametrize(("source", "target"), [(0, 63), (63, 0), (12, 13), (40, 8)])
+    def test_a_message_takes_the_floor_plans_route(self, source, target):
+        items = launch(Task(give, rank=1, to=Peer(0)), Task(take, sender=Peer(1)), cores=[source, target])
+        result = perfsim.simulate(Kernel("toy", lambda *_: Plan([items])), noc := load_chip("wormhole-n150"))
+        route = noc.noc.route("writes", noc.noc.position(source), noc.noc.position(target))
+        assert {link[:5] for link in result.noc.links} == {(network, *a, *b) for network, a, b in route}
 
 
 def test_a_deadlock_says_who_waits_for_whom():

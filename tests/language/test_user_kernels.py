@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import itertools
 
+import numpy as np
 import pytest
 from toys import DATA, TILE, launch, play
 
@@ -16,9 +17,11 @@ from kernels_ref import (
     Kernel,
     KernelError,
     Launch,
+    Mask,
     Peer,
     Plan,
     Task,
+    Tensor,
     execute,
     load_kernel,
 )
@@ -114,12 +117,132 @@ def lists(core, view, blocks):
         core.load(view[block])
 
 
+def alternates(core, view, blocks):
+    side = 0
+    for block in core.loop(blocks):
+        if side:
+            core.load(view[block])
+        side = 1 - side
+
+
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("body", [counts, reads_the_position, breaks, zips, lists])
+@pytest.mark.parametrize("body", [counts, reads_the_position, breaks, zips, lists, alternates])
 def test_a_loop_that_cannot_be_folded_is_unrolled_and_says_so(body, exact):
     result = play(launch(Task(body, view=DATA.at(), blocks=BLOCKS)), exact=exact)
     assert result.read_bytes("requested") == 5 * 4096
     assert "unrolled" in result.notes[0]
+
+
+def test_a_variable_that_comes_back_to_its_first_value_still_runs():
+    def body(core, view, blocks):
+        side = 0
+        for block in core.loop(blocks):
+            core.load(view[block])
+            side = 1 - side
+
+    result = play(launch(Task(body, view=DATA.at(), blocks=BLOCKS)), exact=False)
+    assert result.read_bytes("requested") == 10 * 4096 and "'side' changes" in result.notes[0]
+
+
+def test_every_tool_times_an_unfoldable_loop_alike(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import itertools\nfrom kernels_ref import *\n"
+        "def body(core, k, blocks, out):\n"
+        "    for block in itertools.compress(core.loop(blocks), [1] * 4 + [0] * 60):\n"
+        "        core.load(k[block])\n"
+        "    core.store(out, core.full(*out.shape))\n"
+        "def plan(problem, config, chip):\n"
+        "    task = Task(body, k=problem.k.at(), blocks=Blocks(0, 8192, 128), out=problem.out.at())\n"
+        "    return Plan([Launch('late', Items.grid([task], 1, 1))])\n"
+        "LATE = Kernel('late', plan)\n"
+    )
+    kernel, workload = str(tmp_path / "late.py"), {"seq_kv": 8192}
+    time = perfsim.simulate(kernel, None, workload, exact=True).time_us
+    tuned = perfsim.tune(kernel, None, workload, jobs=1).best
+    assert [tuned.time_us, tuned.tuning["time_us"]] == pytest.approx([time, time])
+    (tmp_path / "cases.csv").write_text(f"kernel,seq_kv,time_us\nlate.py,8192,{time}\n")
+    assert perfsim.calibrate(tmp_path / "cases.csv", jobs=1).suites[0]["fitted_mean_pct"] < 0.5
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [
+        lambda mask: mask.first,
+        lambda mask: mask != Mask(8),
+        lambda mask: mask.positions(1)[0],
+        lambda mask: "first=1" in repr(mask),
+    ],
+)
+@pytest.mark.parametrize("firsts", [(0, 1), (1, 0)])
+def test_tasks_share_no_recording_if_the_body_reads_where_their_masks_differ(reads, firsts):
+    def body(core, view, mask):
+        for _ in range(2 if reads(mask) else 1):
+            core.load(view)
+
+    tasks = [Task(body, view=TILE, mask=Mask(8, first)) for first in firsts]
+    assert play(launch(*tasks), exact=False).read_bytes("requested") == 12_288
+
+
+@pytest.mark.parametrize("position", [False, True])
+def test_an_inner_loop_has_its_own_buffers(position):
+    def body(core, view, outer, inner):
+        for _ in core.loop(outer):
+            for block in core.loop(inner, stages=2):
+                core.load(view[block])
+                assert not position or block.start >= 0
+
+    result = play(launch(Task(body, view=DATA.at(), outer=Blocks(0, 5, 1), inner=Blocks(0, 4096, 32))))
+    assert (result.scratch_bytes, result.read_bytes("requested")) == (2 * 4096, 5 * 128 * 4096)
+    assert bool(result.notes) == position
+
+
+def test_nested_loops_pick_rows_and_columns_and_compute():
+    def doubles(core, q, k, out, down, across):
+        for rows in core.loop(down):
+            for columns in core.loop(across, stages=2):
+                core.store(out[rows, columns], core.load(q[rows][:, columns]) * 2.0)
+
+    kernel, workload = kernel_of(doubles, down=Blocks(0, 50, 16), across=Blocks(0, 128, 48)), {"seq_q": 50}
+    done, result = execute(kernel, workload), perfsim.simulate(kernel, None, workload)
+    np.testing.assert_array_equal(done.output, 2 * done.inputs["q"])
+    assert (result.read_bytes("dram"), result.write_bytes("dram"), result.notes) == (12_800, 12_800, [])
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda core, view: core.load(view, space="register"), "memory space 'register'. Did you mean 'registers'"),
+        (lambda core, view: core.move(core.load(view), "tensor"), "memory space 'tensor'"),
+        (lambda core, view: core.load(view, order="column"), "page order 'column'"),
+        (lambda core, view: core.load(view, max_open=-1), "max_open is -1"),
+        (lambda core, view: core.convert(core.load(view), "bf16", rounding="up"), "rounding mode 'up'"),
+        (lambda core, view: core.apply(abs, core.load(view), instructions=-2), "instructions is -2"),
+        (lambda core, view: core.fold(core.load(view), 2, "mean"), "reduction 'mean'"),
+        (lambda core, view: core.mark("item", times=-1), "times is -1"),
+        (lambda core, view: core.load(view[3:5]), "takes one block"),
+        (lambda core, view: DATA.at(shift=-5), "shift is -5"),
+        (lambda core, view: DATA.at(share=0), "share is 0"),
+        (lambda core, view: Tensor("t", (1, 1, 4, 4), "bf17"), "number type 'bf17'"),
+        (lambda core, view: Tensor("t", (4, 4), "bf16"), "needs .sequences, heads"),
+    ],
+)
+def test_a_bad_argument_is_an_error_at_its_line(slip, message):
+    with pytest.raises(KernelError, match=rf"test_user_kernels.py:{slip.__code__.co_firstlineno}: .*{message}"):
+        play(launch(Task(slip, view=TILE)), exact=False)
+
+
+@pytest.mark.parametrize(("at", "message"), [({"shift": -5}, "sequence -5"), ({"offset": -1}, "head -1")])
+def test_an_item_may_not_reach_before_a_tensor(at, message):
+    view = Tensor("t", (8, 2, 4, 4), "fp32").at(**at)
+    with pytest.raises(KernelError, match=rf"test_user_kernels.py:\d+: out of bounds: an item reaches {message}"):
+        play(launch(Task(lambda core, view: core.load(view), view=view)))
+
+
+def test_a_chip_declares_memory_spaces_of_its_own():
+    items = launch(Task(lambda core, view: core.load(view, space="tensor"), view=TILE))
+    assert play(items, chip={"memories.tmem": {"holds": "tensor", "capacity": "4 KiB"}}).scratch_bytes == 0
+    with pytest.raises(perfsim.Refusal, match="needs 4,096 bytes .* of tmem"):
+        play(items, chip={"memories.tmem": {"holds": "tensor", "capacity": "2 KiB"}})
 
 
 def test_scratchpad_use_follows_lifetimes_and_stages():

@@ -1,14 +1,15 @@
 """One copy of a cache: which bytes it has seen, and how much has passed through it since.
 
 It is fully associative and keeps exact ranges, so a line is only a way to find them. Replacement is LRU with
-a soft edge, and distances are counted in epochs.
+a soft edge, and distances are known to within an epoch.
 """
 
 from perfsim._model.rules.records import rule
 from perfsim._model.rules.state import NONE, Caches, Copy, Run
 
 EPOCHS_A_CAPACITY = 32
-EPOCHS_KEPT = 128
+# Any two neighbours hold more than an epoch does, and all but the oldest less than the capacity.
+MOST_AGES = 2 * EPOCHS_A_CAPACITY + 4
 _GOLDEN_RATIO = 0x9E3779B1
 
 
@@ -33,9 +34,9 @@ def touch(c: Caches, copy: Copy, strip: int, shift: int, low: int, high: int, ro
 @rule
 def take_in(c: Caches, copy: Copy, size: float) -> None:
     """Bytes enter as the newest, and push older ones out."""
-    if c.epochs[_count(copy, copy.epoch)] * EPOCHS_A_CAPACITY >= copy.capacity:
+    if c.ages[copy.last_age].bytes * EPOCHS_A_CAPACITY >= copy.capacity:
         _next_epoch(c, copy)
-    c.epochs[_count(copy, copy.epoch)] += size
+    c.ages[copy.last_age].bytes += size
     copy.held += size
 
 
@@ -71,15 +72,13 @@ def _touch_line(c: Caches, copy: Copy, line: int, low: int, high: int, row_bytes
 
 @rule
 def _reuse(c: Caches, copy: Copy, run: Run, rows: int) -> float:
-    """How many of some rows of a run hit. They leave the epoch of their last touch."""
-    share, own = 1.0, _count(copy, run.epoch)
-    if copy.held > copy.sure:
-        # It lies, on average, in the middle of its epoch.
-        distance = (c.epochs[own] + (run.high - run.low) * run.row_bytes) / 2
-        for epoch in range(max(run.epoch, copy.floor) + 1, copy.epoch + 1):
-            distance += c.epochs[_count(copy, epoch)]
-        share = survival(copy.sure, copy.gone, distance)
-    c.epochs[own] -= rows * run.row_bytes
+    """How many of some rows of a run hit. They leave the age of their last touch."""
+    at, newer = copy.last_age, 0.0
+    while c.ages[at].epoch > run.epoch:
+        at, newer = at - 1, newer + c.ages[at].bytes
+    # On average, a run lies in the middle of its age.
+    share = survival(copy.sure, copy.gone, newer + (c.ages[at].bytes + (run.high - run.low) * run.row_bytes) / 2)
+    c.ages[at].bytes -= rows * run.row_bytes
     copy.held -= rows * run.row_bytes
     if share:
         ledger = c.ledger[0]
@@ -113,18 +112,16 @@ def _new_run(c: Caches, bucket: int) -> int:
 
 @rule
 def _next_epoch(c: Caches, copy: Copy) -> None:
-    """Epochs that lie a whole capacity back leave the cache. If the ring is still full, its oldest two merge."""
-    while copy.floor <= copy.epoch and copy.held - c.epochs[_count(copy, copy.floor)] >= copy.capacity:
-        copy.held -= c.epochs[_count(copy, copy.floor)]
-        copy.floor = copy.oldest = copy.floor + 1
-    if copy.epoch + 1 - copy.floor == EPOCHS_KEPT:
-        c.epochs[_count(copy, copy.floor + 1)] += c.epochs[_count(copy, copy.floor)]
-        copy.floor += 1
-    copy.epoch += 1
-    c.epochs[_count(copy, copy.epoch)] = 0.0
-
-
-@rule
-def _count(copy: Copy, epoch: int) -> int:
-    """Where an epoch's bytes are counted."""
-    return copy.first_epoch + (max(epoch, copy.floor) & EPOCHS_KEPT - 1)
+    """Ages that lie a whole capacity back leave the cache, and neighbours that have shrunk become one."""
+    end = copy.first_age
+    for at in range(copy.first_age, copy.last_age + 1):
+        age = c.ages[at]
+        if end == copy.first_age and copy.held - age.bytes >= copy.capacity:
+            copy.held -= age.bytes
+        elif end > copy.first_age and (c.ages[end - 1].bytes + age.bytes) * EPOCHS_A_CAPACITY <= copy.capacity:
+            c.ages[end - 1].bytes += age.bytes
+        else:
+            c.ages[end].epoch, c.ages[end].bytes, end = age.epoch, age.bytes, end + 1
+    copy.epoch, copy.last_age = copy.epoch + 1, end
+    c.ages[end].epoch, c.ages[end].bytes = copy.epoch, 0.0
+    copy.oldest = c.ages[copy.first_age].epoch

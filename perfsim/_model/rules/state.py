@@ -142,13 +142,21 @@ class Copy:
     gone: float
     held: float
     epoch: int
-    floor: int
-    """The first epoch with a count of its own. It counts for earlier ones too."""
     oldest: int
     """Anything last touched before this epoch has left."""
-    first_epoch: int
+    first_age: int
+    last_age: int
+    """Its ages run from the oldest to this, the present one."""
     first_bucket: int
     buckets: int
+
+
+@record
+class Age:
+    """The bytes of a copy whose last touch lies between this epoch and that of the next age."""
+
+    epoch: int
+    bytes: float
 
 
 @record
@@ -190,8 +198,7 @@ class Ledger:
 class Caches(NamedTuple):
     ledger: Sequence[Ledger]
     copies: Sequence[Copy]
-    epochs: MutableSequence[float]
-    """A ring for each copy: the bytes whose last touch was in each epoch."""
+    ages: Sequence[Age]
     regions: Sequence[Region]
     cuts: Sequence[int]
     buckets: MutableSequence[int]

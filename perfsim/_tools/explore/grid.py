@@ -32,8 +32,6 @@ MAX_POINTS = 100_000
 Kind = Literal["kernel", "hardware", "workload", "config", "chip"]
 Vary = Mapping[str, Any]
 
-_WORKLOAD_KEYS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
-
 
 @dataclass(frozen=True)
 class Point:
@@ -74,6 +72,7 @@ class Grid:
         self.chips = _named([load_chip(own, changes) for own in chips])
         self._homes = {} if chips else {name: load_chip(k.home, changes) for name, k in self.kernels.items()}
         self.workload = given_fields(workload)
+        self.workload_fields = [name for own in self.kernels.values() for name in own.problem.workload_type.model_fields]
         self.config = config.model_dump(exclude_unset=True) if isinstance(config, Config) else dict(config or {})
         self.config = {self._config_key(key): value for key, value in self.config.items()}
         self.kinds: dict[str, Kind] = {"kernel": "kernel", "hardware": "hardware"}
@@ -105,16 +104,17 @@ class Grid:
         name = {"hw": "hardware", "chip": "hardware"}.get(field_name(given), field_name(given))
         path = given.strip().removeprefix("hw.").removeprefix("chip.")
         config_keys = {key for own in self.kernels.values() for key in own.config.model_fields}
+        workload_keys = (*self.workload_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
         if name in self.kinds:
             return name
-        if name in _WORKLOAD_KEYS:
+        if name in workload_keys:
             self.kinds[name] = "workload"
         elif keys := [key for own in self.kernels.values() if (key := own.key(given)) in own.config.model_fields]:
             self.kinds[name := keys[0]] = "config"
         elif path.partition(".")[0].lower() in Chip.model_fields:
             self.kinds[name := f"hw.{path}" if path in config_keys else path] = "chip"
         else:
-            known = [*_WORKLOAD_KEYS, *sorted(config_keys), *figures(self.all_chips[0])]
+            known = [*workload_keys, *sorted(config_keys), *figures(self.all_chips[0])]
             raise InputError(f"{shown(given)} is no workload, config or chip field. {suggestion(given, known)}")
         return name
 

@@ -10,7 +10,7 @@ from hwspecs.interface import ChipLike
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_writable
 from kernels_ref.interface import ConfigLike, KernelLike
-from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields
+from kernels_ref.problems.workload import WorkloadLike, given_fields
 from perfsim._pipeline import Progress
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
 from perfsim._request.case import read_case
@@ -98,7 +98,7 @@ def _check_fields(grid: Grid, workload: Row, config: Row, varied: set[str]) -> N
     """A mistake that would spoil every point is an error, not a column of errors."""
     kernel = next(iter(grid.kernels.values()))
     fixed = {key: value for key, value in workload.items() if key not in varied}
-    Workload.parse(read_case(kernel, fixed | {"layer": None}).own, "workload")
+    kernel.problem.workload_type.parse(read_case(kernel, fixed | {"layer": None}).own, "workload")
     if len(grid.kernels) == 1:
         kernel.configure({key: value for key, value in config.items() if key not in varied})
 
@@ -123,7 +123,7 @@ def _columns(grid: Grid, speedup: bool) -> list[str]:
     tensors = ("read_q", "read_k", "read_v", "write_out")
     traffic += [f"{level}_{part}" for level in levels for part in tensors]
     model = ["model", "model_total_us", "model_kv_cache_bytes"] if "model" in (*grid.workload, *grid.axes) else []
-    inputs = [*Workload.model_fields, "cache", "timing"]
+    inputs = [*grid.workload_fields, "cache", "timing"]
     inputs += [key for kernel in grid.kernels.values() for key in kernel.config.model_fields]
     first = ["kernel", "hardware", *grid.axes, _OUTCOME[0], *["speedup"] * speedup, *_OUTCOME[1:]]
     last = [*["baseline_error"] * speedup, "config", "peak_tflops", "peak_dram_tb_per_s", "varied", "point", "schema"]

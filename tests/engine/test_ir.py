@@ -1,0 +1,94 @@
+"""Programs written straight in the IR, with no front end: it is not only for attention."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from toys import L2, toy
+
+import kernels_ref.interface
+import perfsim
+from kernels_ref import ir
+from kernels_ref._executor.memory import Contents, Memory, Where
+from kernels_ref.ir import Access, Affine, Load, Loop, Matmul, Program, Span, Store, Vector, coordinate, parameter
+from perfsim._model.call import Conditions, play
+from perfsim._model.recording import Recording
+
+
+def buffer(name, rows, width):
+    return ir.Buffer(name, rows, width, "fp32", 4 * rows * width)
+
+
+def span(stop, size=None, loop=None, first=0):
+    return Span(Affine(first), Affine(stop), size or stop, loop)
+
+
+def run(program, parameters, task, coordinates, chip=None):
+    """The counts, the cycles, and the bytes that reach DRAM."""
+    chip, groups = toy(chip), [ir.Tasks(program, np.array(parameters, np.int64))]
+    launch = ir.Launch("bare", groups, np.array(task), np.array(coordinates), cores=4)
+    counts = ir.count(launch, chip=chip)
+    (played,) = play(Recording([launch], [counts], chip), Conditions(chip, {})).launches
+    return counts, round(played.seconds * 1e9, 6), {name: reach[-1] for name, reach in played.reads.items()}
+
+
+def test_a_matmul_is_two_nested_loops():
+    a, b, c = buffer("a", 64, 96), buffer("b", 96, 64), buffer("c", 64, 64)
+    left = Access(a, span(32), span(96, 32, loop=1), base=coordinate(0, 32))
+    right = Access(b, span(96, 32, loop=1), span(64, 32, loop=0))
+    out = Access(c, span(32), span(64, 32, loop=0), base=coordinate(0, 32))
+    inner = Loop(parameter(0), (Load(left), Load(right), Matmul((32, 32, 32), "fp32")))
+    counts, cycles, _ = run(Program(Loop(Affine(2), (inner, Store(out)))), [[3]], [0], [[1]])
+    assert (counts.flops, counts.read, counts.written) == (2 * 32 * 64 * 96, {"a": 24576, "b": 24576}, {"c": 8192})
+    assert cycles == 6 * (2 * 64 + 100 + 64) + 64 + 100
+
+    *_, dram = run(
+        Program(Loop(Affine(2), (inner, Store(out)))), [[3]], [0, 0], [[0], [1]], L2 | {"caches.l2.capacity": "1 MiB"}
+    )
+    assert dram == {"a": a.size, "b": b.size, "c": 0}
+
+
+def test_an_rms_norm_reads_its_weights_from_dram_once():
+    x, weight, y = buffer("x", 100, 64), buffer("weight", 1, 64), buffer("y", 100, 64)
+    rows = Span(Affine(), parameter(0), 16)
+    program = Program(
+        Load(Access(x, rows, span(64), base=coordinate(0, 16))),
+        Load(Access(weight, span(1), span(64))),
+        Vector("alu", 3 * 16 * 64),
+        Store(Access(y, rows, span(64), base=coordinate(0, 16))),
+    )
+    counts, _, dram = run(program, [[16], [4]], [0] * 6 + [1], [[n] for n in range(7)], L2)
+    assert (counts.read, counts.written) == ({"x": x.size, "weight": 7 * 256}, {"y": y.size})
+    assert dram == {"x": x.size, "weight": 256, "y": 0}
+
+
+def test_a_gather_gives_the_rows_of_its_table_and_fetches_each_once():
+    source, indices = buffer("source", 50, 32), np.random.default_rng(0).integers(0, 50, 64)
+    table = ir.Table.of(np.arange(64), indices, page=1)
+    access = Access(source, span(32, 8, loop=0), span(32), table=table, entry=coordinate(0, 32))
+    counts, _, dram = run(Program(Loop(Affine(4), (Load(access),))), [[]], [0, 0], [[0], [1]], L2)
+    assert (counts.read["source"], dram["source"]) == (64 * 128, len(set(indices)) * 128)
+
+    values = np.arange(50 * 32.0).reshape(50, 32)
+    tile = Memory(lambda _: Contents(values)).load(access, Where([], [1], [2]))
+    np.testing.assert_array_equal(tile, values[indices[48:56]])
+
+
+def test_a_loop_stays_one_node_however_long_it_runs():
+    def sizes(keys):
+        call = kernels_ref.interface.prepare("flash", "h100", {"batch": 200, "seq_kv": keys})
+        return [len(tasks.program.ops) for launch in call.launches for tasks in launch.groups], call.operations
+
+    (short, few), (long, many) = sizes("1k"), sizes("1m")
+    assert short == long and many > 500 * few
+
+
+@pytest.mark.parametrize(
+    "folder", [(kernels_ref, "ir"), (kernels_ref, "_executor"), (perfsim, "_model"), (perfsim, "_folding")], ids=str
+)
+def test_the_core_has_no_word_for_attention_or_a_vendor(folder):
+    words = r"\b(heads?|sequences?|tokens?|prefix|query|softmax|attention|nvidia|tenstorrent|ascend|h100|wormhole)\b"
+    files = [file for file in Path(folder[0].__file__).with_name(folder[1]).rglob("*.py") if file.stem not in ("formats", "errors")]
+    text = "".join(file.read_text() for file in files).replace("Sequence", "")
+    assert files and not re.findall(words, text, re.IGNORECASE)
