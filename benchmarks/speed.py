@@ -18,37 +18,30 @@ import simpy
 
 import kernels_ref
 import perfsim
-from kernels_ref._api.execute import count_ops
-from kernels_ref._calls.prepare import schedule
-from perfsim._engine.call import play
-from perfsim._engine.launch import EXACT, SMALLEST
-from perfsim._engine.recording import record
-from perfsim._pipeline import fit_for
-from perfsim._profiles.profile import load_profile
+from kernels_ref.interface import prepare
 
 DECODE = {"batch": 16, "heads_q": 32, "heads_kv": 8, "seq_kv": 8192}
 MANY = {"batch": 2048, "heads_q": 64, "seq_kv": 1024}
 RAGGED = {"heads_q": 32, "heads_kv": 8, "seq_kv": [100 + 61 * (101 * n % 256) for n in range(256)]}
-# A title, a chip, a workload, and the most units that it may take.
+LLAMA = {"model": "llama-3-8b"}
+CAUSAL = {"heads_q": 32, "heads_kv": 8, "seq_q": 8192, "causal": True}
+# A title, a kernel, a chip, a workload, and the most units that it may take.
 ROWS = [
-    ("decode, batch 16, 32/8 heads, 8,192 keys", "h100", DECODE, 0.15),
-    ("the same", "wormhole-n150", DECODE, 0.15),
-    ("causal prefill, 32/8 heads, 8,192", "h100", {"heads_q": 32, "heads_kv": 8, "seq_q": 8192, "causal": True}, 1),
-    ("decode, batch 2,048, 64 heads, 1,024 keys", "h100", MANY, 1.5),
+    ("decode, batch 16, 32/8 heads, 8,192 keys", "flash", "h100", DECODE, 0.015),
+    ("the same", "flash", "wormhole-n150", DECODE, 0.05),
+    ("decode, batch 2,048, 64 heads, 1,024 keys", "flash", "h100", MANY, 0.15),
+    ("causal prefill, 32/8 heads, 8,192", "flash", "h100", CAUSAL, 0.4),
     (
         "causal prefill, batch 8, 64 heads, 16,384",
+        "flash",
         "h100",
-        {"batch": 8, "heads_q": 64, "seq_q": 16384, "causal": True},
-        1.5,
+        CAUSAL | {"batch": 8, "heads_q": 64, "heads_kv": 64, "seq_q": 16384},
+        0.4,
     ),
-    ("decode, 256 different lengths", "h100", RAGGED, 1.5),
-    ("prefill, 16 heads, 131,072 tokens", "mi300x", {"heads_q": 16, "seq_q": 131072}, 4),
-    ("the first row, 10x the keys", "h100", DECODE | {"seq_kv": 81920}, 0.3),
-    ("the first row, 10x the batch", "h100", DECODE | {"batch": 160}, 0.3),
-    ("the second row, 10x the keys", "wormhole-n150", DECODE | {"seq_kv": 81920}, 0.3),
-    ("the second row, 10x the batch", "wormhole-n150", DECODE | {"batch": 160}, 0.3),
-    ("the fourth row, 10x the keys", "h100", MANY | {"seq_kv": 10240}, 3),
-    ("the fourth row, 10x the batch", "h100", MANY | {"batch": 20480}, 3),
+    ("decode, 256 different lengths", "flash", "h100", RAGGED, 0.4),
+    ("prefill, 16 heads, 131,072 tokens", "flash", "mi300x", {"heads_q": 16, "seq_q": 131072}, 0.4),
+    ("Llama 3 8B, causal, 1,048,576 tokens", "fa3", "h100", LLAMA | {"seq_q": "1m", "causal": True}, 3),
+    ("Llama 3 8B, not causal, 131,072 tokens", "tt-prefill", "wormhole-n150", LLAMA | {"seq_q": "128k"}, 3),
 ]
 
 
@@ -69,26 +62,25 @@ def million_timeouts() -> None:
 
 def one_row(number: int) -> None:
     """In a process of its own, so that the peak memory is this row's."""
-    _, chip, workload, _ = ROWS[number]
-    seconds = best(lambda: perfsim.simulate("flash", chip, workload))
+    call = ROWS[number][1:4]
+    seconds = best(lambda: perfsim.simulate(*call))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([seconds, peak]))
+    print(json.dumps([seconds, peak, perfsim.simulate(*call).shortcut.skipped_share]))
 
 
-def folded(unit: float) -> None:
-    print("| `flash`, bf16, width 128 | Chip | Units | Ceiling | Peak MB |\n|---|---|---|---|---|")
-    for number, (title, chip, _, ceiling) in enumerate(ROWS):
-        seconds, peak = json.loads(subprocess.check_output([sys.executable, __file__, str(number)]))
-        print(f"| {title} | {chip} | {seconds / unit:.3f} | {ceiling} | {peak / 1e6:.0f} |", flush=True)
+def default_mode(unit: float) -> None:
+    print("| bf16, width 128 | Kernel | Chip | Units | Ceiling | Skipped | Peak MB |\n|---|---|---|---|---|---|---|")
+    for number, (title, kernel, chip, _, ceiling) in enumerate(ROWS):
+        seconds, peak, skipped = json.loads(subprocess.check_output([sys.executable, __file__, str(number)]))
+        figures = f"{seconds / unit:.3f} | {ceiling} | {skipped:.2%} | {peak / 1e6:.0f}"
+        print(f"| {title} | `{kernel}` | {chip} | {figures} |", flush=True)
 
 
 def engine(unit: float) -> None:
-    flash = kernels_ref.load_kernel("flash")
-    recording = record(schedule(flash, flash.pose(DECODE), {}, perfsim.load_chip("h100")))
-    fit = fit_for(recording, load_profile(None))
-    rough, exact = (best(lambda b=budget: play(recording, fit.chip, fit.constants, b)) for budget in (SMALLEST, EXACT))
-    print(f"Re-timing the first row at the smallest budget: {rough / unit:.4f} units")
-    print(f"Exact mode: {count_ops(recording.schedule) * unit / exact:,.0f} tile operations a unit")
+    exact = best(lambda: perfsim.simulate("flash", "h100", CAUSAL, exact=True))
+    print(
+        f"Exact mode: {1e6 * exact / unit / prepare('flash', 'h100', CAUSAL).operations:.3f} units a million operations"
+    )
     command = [sys.executable, "-m", "perfsim", "run", "flash", "--heads-q", "8", "--seq-kv", "1k"]
     wall = best(lambda: subprocess.check_output(command), clock=time.perf_counter)
     print(f"A small `perfsim run`: {wall:.2f} s of wall time")
@@ -131,7 +123,8 @@ def tuner() -> None:
 def main() -> None:
     unit = best(million_timeouts, 3)
     print(f"The unit, 1,000,000 bare simpy timeouts, is {unit:.2f} s of CPU time.\n")
-    folded(unit)
+    subprocess.run([sys.executable, __file__, "6"], stdout=subprocess.DEVNULL, check=True)  # so that no row compiles
+    default_mode(unit)
     print()
     engine(unit)
     values()

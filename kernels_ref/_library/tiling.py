@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,15 @@ def cut(blocks: range, parts: int) -> list[range]:
     count = len(blocks)
     parts = max(1, min(parts, count))
     return [blocks[count * part // parts : count * (part + 1) // parts] for part in range(parts)]
+
+
+def shrinking(shipped: tuple[int, int], given: tuple[int | None, int | None]) -> list[tuple[int, int]]:
+    """A shipped tile's two sides and their halvings, largest first. A side that is `given` stays as it is."""
+    heights, widths = (
+        [fixed] if fixed else [side >> shift for shift in range(side.bit_length())]
+        for side, fixed in zip(shipped, given, strict=True)
+    )
+    return sorted(product(heights, widths), key=lambda size: (-size[0] * size[1], -size[1]))
 
 
 def style_for(problem: Attention, **choices: Any) -> Style:

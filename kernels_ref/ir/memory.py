@@ -39,7 +39,8 @@ class Buffer:
 
 def row_bytes(columns: Number, bits: Number | int, blocked: Number | int, extra: Number | int) -> Number:
     """The bytes of some columns of one row. A block format adds an exponent for each block."""
-    return (columns * bits + 7) // 8 + blocked * ((columns + BLOCK - 1) // BLOCK) + extra * (columns > 0)
+    size: Number = (columns * bits + 7) // 8 + blocked * ((columns + BLOCK - 1) // BLOCK) + extra * (columns > 0)
+    return size
 
 
 @dataclass(frozen=True, eq=False)

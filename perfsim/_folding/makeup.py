@@ -70,8 +70,13 @@ class Makeup:
     @cached_property
     def distinct(self) -> Sums:
         """The bytes that each item is the first to touch."""
-        own = (self._moved - self.loaded[:, list(self.first_loads)].sum(axis=1))[self.task]
-        return Sums(own + sum(np.diff(sums.before) for sums in self.first_loads.values()))
+        once = self._moved - self.loaded[:, list(self.first_loads)].sum(axis=1)
+        return Sums(once[self.task] + np.diff(self._new.before))
+
+    @cached_property
+    def _new(self) -> Sums:
+        """Of those, the ones that may be loaded again."""
+        return Sums(sum((np.diff(own.before) for own in self.first_loads.values()), np.zeros(len(self))))
 
     @cached_property
     def clean(self) -> Array:
@@ -95,10 +100,9 @@ class Makeup:
 
         found = np.abs(np.subtract(*ratios(self._unlooped, self.work))) + apart(*ratios(self.moved, self.work))
         if self._long:
-            x, y = ratios(self.distinct, self.moved)
-            found += apart(*ratios(self._long, self.moved)) + np.abs(x - y) / np.maximum(
-                np.maximum(x, y), missed + 1e-300
-            )
+            x, y = ratios(self._new, self.moved)
+            new = np.abs(x - y) / np.maximum(np.maximum(x, y), missed + 1e-300)
+            found = np.maximum(found, np.maximum(new, apart(*ratios(self._long, self.moved))))
         return np.asarray(found)
 
 

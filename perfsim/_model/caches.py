@@ -32,7 +32,7 @@ def end_launch(caches: Caches, chip: Chip, cycles: float) -> None:
 
 
 class Geometry:
-    """Strips and lines for each buffer, from all of a call's accesses. They set the speed of a look-up, not its answer."""
+    """Strips and lines for each buffer, chosen from all of a call's accesses so that a look-up is quick."""
 
     def __init__(self, launches: Sequence[ir.Launch], buffers: Mapping[str, int]) -> None:
         cuts: dict[str, set[int]] = {name: set() for name in buffers}

@@ -124,7 +124,7 @@ class _Player:
         wiring = wire(chip.noc, launch.cores, launch.launch.columns)
         skipping = self._skipper is not None and self._skipper.wants(launch) and timeline is None
         options: dict[str, Any] = {"dirty": self._dirty, "by_item": skipping}
-        options |= {"traced": timeline.cores if timeline else (), "notes": timeline.most_spans if timeline else 0}
+        options |= {"traced": timeline.cores if timeline else (), "notes": timeline.room(launch) if timeline else 0}
         built = machine.build(launch, chip, prices, point, wiring, self._caches, **options)
         preceded = bool(self._lasting and self._passed)
         followed = bool(self._lasting) and (rehearsal or launch is not self._recording.launches[-1])
@@ -132,7 +132,7 @@ class _Player:
         run = Run(env, launch, chip, prices, point, state, rehearsal, preceded, followed)
 
         skippers = self._skipper.watchers() if self._skipper and skipping else ()
-        for watcher in filter(None, (*skippers, self._watcher, timeline and timeline.watch)):
+        for watcher in filter(None, (*skippers, self._watcher, timeline.watch if timeline else None)):
             env.process(watcher(run))
         yield env.process(run.play())
         if timeline:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from perfsim._model.recording import LaunchRecording
 from perfsim._model.rules.records import as_lists, only
 from perfsim._model.rules.state import LOADED, RAN, SENT, Note
 from perfsim._model.run import Process, Run
@@ -44,6 +45,11 @@ class Timeline:
     steps: int
     spans: list[Span] = field(default_factory=list)
     hops: list[Hop] = field(default_factory=list)
+
+    def room(self, launch: LaunchRecording) -> int:
+        """For the notes of a launch: one for each item, step, load and letter."""
+        each = 1 + max((len(step.loads) for step in launch.assembly.steps.values()), default=0)
+        return min(self.most_spans, len(launch.launch) + launch.steps * (each + launch.channels.letters_a_turn))
 
     def watch(self, run: Run) -> Process:
         while run.steps < self.steps and only(run.machine.totals, "notes") < self.most_spans:

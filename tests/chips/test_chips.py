@@ -134,7 +134,7 @@ def test_plans_follow_the_features_that_a_chip_declares():
         return perfsim.simulate("flashinfer", load_chip("h100", changes), {"seq_q": 128}).config["backend"]
 
     assert [backend({}), backend({"features": ["warps"]})] == ["fa3", "fa2"]
-    with pytest.raises(InputError, match="features.0 is 'wgmma'"):
+    with pytest.raises(InputError, match=r"features.0 is 'wgmma'"):
         load_chip("h100", {"features": ["wgmma"]})
 
 

@@ -89,6 +89,7 @@ def test_a_loop_stays_one_node_however_long_it_runs():
 )
 def test_the_core_has_no_word_for_attention_or_a_vendor(folder):
     words = r"\b(heads?|sequences?|tokens?|prefix|query|softmax|attention|nvidia|tenstorrent|ascend|h100|wormhole)\b"
-    files = [file for file in Path(folder[0].__file__).with_name(folder[1]).rglob("*.py") if file.stem not in ("formats", "errors")]
+    every = Path(folder[0].__file__).with_name(folder[1]).rglob("*.py")
+    files = [file for file in every if file.stem not in ("formats", "errors")]
     text = "".join(file.read_text() for file in files).replace("Sequence", "")
     assert files and not re.findall(words, text, re.IGNORECASE)

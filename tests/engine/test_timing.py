@@ -89,7 +89,7 @@ def test_an_item_goes_only_to_its_own_dispatch_domain():
 def test_a_cluster_starts_when_all_its_cores_are_free():
     tasks = [Task(busy, work=work) for work in (100, 1, 100, 1, 50, 50)]
     assert [cycles(launch(*tasks, cluster=n), chip={"cluster": 2}) for n in (1, 2)] == [100, 150]
-    with pytest.raises(Refusal, match="clusters of 2 cores.*at most 1"):
+    with pytest.raises(Refusal, match=r"clusters of 2 cores.*at most 1"):
         play(launch(*tasks, cluster=2))
 
 

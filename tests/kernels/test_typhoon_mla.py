@@ -171,7 +171,8 @@ def test_ascend_takes_four_pages_a_step_for_128_heads_and_loads_v_again():
 def test_for_the_output_alone_auto_turns_to_typhoon_at_the_papers_threshold(chip):
     workload = {"shared_prefix": 4096, "own_tokens": 128}
     facts = planned(workload, chip=chip).plan.facts
-    assert (threshold := facts["threshold_batch"]) == np.ceil(facts["roofline_threshold_batch"])
+    threshold = facts["threshold_batch"]
+    assert threshold == np.ceil(facts["roofline_threshold_batch"])
     forms = [planned(workload | {"batch": b}, chip=chip).config["form"] for b in (threshold - 1, threshold)]
     assert forms == ["absorb", "typhoon"]
     assert planned(workload | {"seq_q": 2}, chip=chip).plan.facts["threshold_batch"] == -(-threshold // 2)

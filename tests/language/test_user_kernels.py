@@ -241,7 +241,7 @@ def test_an_item_may_not_reach_before_a_tensor(at, message):
 def test_a_chip_declares_memory_spaces_of_its_own():
     items = launch(Task(lambda core, view: core.load(view, space="tensor"), view=TILE))
     assert play(items, chip={"memories.tmem": {"holds": "tensor", "capacity": "4 KiB"}}).scratch_bytes == 0
-    with pytest.raises(perfsim.Refusal, match="needs 4,096 bytes .* of tmem"):
+    with pytest.raises(perfsim.Refusal, match=r"needs 4,096 bytes .* of tmem"):
         play(items, chip={"memories.tmem": {"holds": "tensor", "capacity": "2 KiB"}})
 
 

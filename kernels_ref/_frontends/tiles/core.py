@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
-from kernels_ref._frontends.tiles.recorder import Action, Flow, Index, Message, Recorder, Transfer
+from kernels_ref._frontends.tiles.recorder import Action, Flow, Message, Recorder, Transfer
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.tiles import Tile
 from kernels_ref.ir import MERGE, Mark, Matmul, Vector
@@ -262,7 +262,7 @@ class Core:
             return Transfer(loads, view._slot, ())
         check_choice("page order", order, _ORDERS)
         check_at_least(0, max_open=max_open)
-        indices: list[Index | None] = [block and recorder.index(block) for block in view._blocks]
+        indices = [recorder.index(block) if block else None for block in view._blocks]
         if recorder.folding and indices[0] and indices[0] == indices[1]:
             raise Unfoldable("one block picks both rows and columns")
         return Transfer(loads, view._slot, tuple(indices), order == "columns", max_open, caller())

@@ -44,7 +44,7 @@ class _Item:
 
     def _address(self, view: View) -> tuple[ir.Access, Where]:
         """As if loop 0 moved the rows, and loop 1 the columns."""
-        indices = tuple([block and Index(block._blocks._slot, axis) for axis, block in enumerate(view._blocks)])
+        indices = tuple([Index(own._blocks._slot, axis) if own else None for axis, own in enumerate(view._blocks)])
         iterations = [block.index if block else 0 for block in view._blocks]
         return self.addresses.access(view._slot, indices), Where(self.parameters, self.coordinates, iterations)
 

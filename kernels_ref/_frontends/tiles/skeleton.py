@@ -157,9 +157,9 @@ def source_of(function: Callable[..., Any]) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
-def _signature(values: Sequence[Any], slots: list[Any], masks: list[Mask]) -> tuple[Hashable, ...]:
+def _signature(values: Sequence[Any], slots: list[Any], masks: list[Mask]) -> tuple[object, ...]:
     """All that a body, and the addresses of its program, depend on beside parameters and masks."""
-    found: list[Hashable] = [type(values)]
+    found: list[object] = [type(values)]
     for value in values:
         kind = type(value)
         if kind is View:

@@ -8,8 +8,8 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task
 from kernels_ref._kernel import Config, Kernel, Switch, TileSize
-from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, Turn, attend_in_turn, shrinking, swizzled
-from kernels_ref._library.tiling import Tiling, cdiv, style_for
+from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, Turn, attend_in_turn, swizzled
+from kernels_ref._library.tiling import Tiling, cdiv, shrinking, style_for
 from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Rounding
 from kernels_ref.problems.attention import Attention, Lengths

@@ -12,9 +12,9 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Config, Count, Kernel, Switch, TileSize
-from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, attend_parked, rescaling_share, shrinking, swizzled
+from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, attend_parked, rescaling_share, swizzled
 from kernels_ref._library.copy import copy
-from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, cut, round_up, style_for
+from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, cut, round_up, shrinking, style_for
 from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Rounding
 from kernels_ref.problems.attention import Attention

@@ -1,6 +1,5 @@
 """Attention as AMD's workgroups run it: waves that share K in the scratchpad, on dies that share no L2."""
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -90,12 +89,3 @@ def swizzled(heads: int, tiles: int, dies: int) -> Array:
     plain = np.arange(heads * tiles)
     grouped = heads // dies * dies * tiles
     return np.concatenate([plain[:grouped].reshape(-1, dies, tiles).swapaxes(1, 2).ravel(), plain[grouped:]])
-
-
-def shrinking(shipped: tuple[int, int], given: tuple[int | None, int | None]) -> list[tuple[int, int]]:
-    """A shipped tile's two sides and their halvings, largest first. A side that is `given` stays as it is."""
-    heights, widths = (
-        [fixed] if fixed else [side >> shift for shift in range(side.bit_length())]
-        for side, fixed in zip(shipped, given, strict=True)
-    )
-    return sorted(product(heights, widths), key=lambda size: (-size[0] * size[1], -size[1]))

@@ -14,9 +14,8 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
-from kernels_ref._kernels.amd.workgroups import shrinking
 from kernels_ref._kernels.logits.bodies import Walk, fill_tail, pack_queries, score_blocks, score_pages
-from kernels_ref._library.tiling import MAX_TASKS, cdiv, round_up
+from kernels_ref._library.tiling import MAX_TASKS, cdiv, round_up, shrinking
 from kernels_ref._marks import EACH, Generation, Mark
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Lengths

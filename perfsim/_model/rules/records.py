@@ -59,7 +59,7 @@ def column(table: Any, name: str) -> Any:
 
 def row(table: Sequence[Record], number: int = 0) -> Record:
     """A row whose fields can be read and set outside the rules."""
-    return table.view(np.recarray)[number] if isinstance(table, np.ndarray) else table[number]  # type: ignore[no-any-return]
+    return table.view(np.recarray)[number] if isinstance(table, np.ndarray) else table[number]
 
 
 def only(table: Any, name: str) -> Any:

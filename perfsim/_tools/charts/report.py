@@ -9,11 +9,15 @@ from matplotlib.axes import Axes
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_writable, write_text
-from perfsim import plot
 from perfsim._results.display import as_html
 from perfsim._results.result import Result
 from perfsim._tools.charts.canvas import picture
+from perfsim._tools.charts.noc import noc
+from perfsim._tools.charts.roofline import roofline
 from perfsim._tools.charts.runs import Sources, gather
+from perfsim._tools.charts.sweep import sweep
+from perfsim._tools.charts.timeline import timeline
+from perfsim._tools.charts.traffic import traffic
 from perfsim._tools.explore.rows import Sweep
 
 _MOST_TIMELINES = 3
@@ -43,12 +47,12 @@ def report(
         parts += [f"<h2>{escape(labels[number])}</h2>"] if labels and number < len(labels) else []
         parts.append(as_html(result))
         if number < _MOST_TIMELINES:
-            parts.append(_chart("timeline", partial(plot.timeline, result)))
-            parts += [_chart("NoC load", partial(plot.noc, result))] if result.noc else []
+            parts.append(_chart("timeline", partial(timeline, result)))
+            parts += [_chart("NoC load", partial(noc, result))] if result.noc else []
     if rows := Sweep(entry for entry in entries if isinstance(entry, dict)):
-        parts += ["<h2>Sweep</h2>", _chart("sweep", partial(plot.sweep, rows)), rows.table().html()]
-    parts += ["<h2>Roofline</h2>", _chart("roofline", partial(plot.roofline, entries, labels=labels))]
-    parts += ["<h2>Traffic</h2>", _chart("traffic", partial(plot.traffic, entries, labels=labels))]
+        parts += ["<h2>Sweep</h2>", _chart("sweep", partial(sweep, rows)), rows.table().html()]
+    parts += ["<h2>Roofline</h2>", _chart("roofline", partial(roofline, entries, labels=labels))]
+    parts += ["<h2>Traffic</h2>", _chart("traffic", partial(traffic, entries, labels=labels))]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'

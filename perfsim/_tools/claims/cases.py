@@ -79,7 +79,8 @@ def numbers_of(profile: Profile | str | None, run: tuple[Point, bool]) -> Number
         name = re.sub(r"\W+", "_", f"{stage.name}_us")
         stages[name] = stages.get(name, 0) + stage.time_us
     numbers |= stages | {f"{name}_busy": share for name, share in result.utilization.items()}
-    return numbers | _inputs(point.kernel().problem.workload_type.parse(result.workload), result.config | point.labels) | result.numbers()
+    workload = point.kernel().problem.workload_type.parse(result.workload)
+    return numbers | _inputs(workload, result.config | point.labels) | result.numbers()
 
 
 def _inputs(workload: Workload, settings: Mapping[str, Any]) -> Numbers:

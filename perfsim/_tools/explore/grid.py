@@ -15,7 +15,6 @@ from kernels_ref.interface import Config, ConfigLike, Kernel, KernelLike, load_k
 from kernels_ref.ir.formats import format_name
 from kernels_ref.problems.workload import (
     RELATIVE_LENGTHS,
-    Workload,
     WorkloadLike,
     field_name,
     given_fields,
@@ -72,7 +71,7 @@ class Grid:
         self.chips = _named([load_chip(own, changes) for own in chips])
         self._homes = {} if chips else {name: load_chip(k.home, changes) for name, k in self.kernels.items()}
         self.workload = given_fields(workload)
-        self.workload_fields = [name for own in self.kernels.values() for name in own.problem.workload_type.model_fields]
+        self.workload_fields = [key for own in self.kernels.values() for key in own.problem.workload_type.model_fields]
         self.config = config.model_dump(exclude_unset=True) if isinstance(config, Config) else dict(config or {})
         self.config = {self._config_key(key): value for key, value in self.config.items()}
         self.kinds: dict[str, Kind] = {"kernel": "kernel", "hardware": "hardware"}
