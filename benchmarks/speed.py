@@ -78,9 +78,8 @@ def default_mode(unit: float) -> None:
 
 def engine(unit: float) -> None:
     exact = best(lambda: perfsim.simulate("flash", "h100", CAUSAL, exact=True))
-    print(
-        f"Exact mode: {1e6 * exact / unit / prepare('flash', 'h100', CAUSAL).operations:.3f} units a million operations"
-    )
+    millions = prepare("flash", "h100", CAUSAL).operations / 1e6
+    print(f"Exact mode: {exact / unit / millions:.3f} units a million operations")
     command = [sys.executable, "-m", "perfsim", "run", "flash", "--heads-q", "8", "--seq-kv", "1k"]
     wall = best(lambda: subprocess.check_output(command), clock=time.perf_counter)
     print(f"A small `perfsim run`: {wall:.2f} s of wall time")

@@ -16,9 +16,8 @@ def run_items(launch: Launch, run: Callable[[int, Team], None]) -> None:
         for item in range(len(launch)):
             run(item, alone)
         return
-    talks = np.repeat([tasks.program.talks for tasks in launch.groups], [len(tasks) for tasks in launch.groups])
     teams: dict[int, tuple[Team, dict[int, Callable[[], None]]]] = {}
-    for item in np.argsort(~talks[launch.task], kind="stable").tolist():  # a silent item yields its rank
+    for item in np.argsort(~launch.talks, kind="stable").tolist():  # a silent item yields its rank
         number, rank = int(launch.teams.team[item]), int(launch.teams.rank[item])
         if number not in teams:
             teams[number] = Team(f"the team of {launch.label(item)}"), {}

@@ -107,6 +107,12 @@ class Launch:
         """The items of each task."""
         return np.bincount(self.task, minlength=sum(map(len, self.groups)))
 
+    @cached_property
+    def talks(self) -> Array:
+        """Whether each item sends or receives."""
+        each = np.repeat([tasks.program.talks for tasks in self.groups], [len(tasks) for tasks in self.groups])
+        return np.asarray(each[self.task])
+
     def each_group(self) -> Iterator[tuple[Tasks, slice]]:
         """Each group, with the numbers of its tasks."""
         first = 0

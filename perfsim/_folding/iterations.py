@@ -7,7 +7,7 @@ import numpy as np
 
 from kernels_ref.ir import Array
 from perfsim._folding.budget import Budget
-from perfsim._folding.sweep import sweep
+from perfsim._folding.sweep import find_tracks, sweep, unbroken
 from perfsim._folding.windows import apart, backlog, lasting, unseen
 from perfsim._model.rules.state import NONE
 from perfsim._model.run import Process, Run
@@ -125,15 +125,16 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
     frames = np.asarray(m.frames).reshape(-1, depth)
     cursors = len(m.pending) + seats["number"]
     at = frames[cursors, loops["level"]]
+    tracks, trips = find_tracks(run, seats), np.asarray(m.code.values)[seats["values"] + loops["trips"]]
     # One more window has to fit, to check the leap by.
-    left = np.asarray(m.code.values)[seats["values"] + loops["trips"]] - at - 1 - 1.5 * second.laps
+    left = np.minimum(trips - at, unbroken(run, tracks, len(seats))) - 1 - 1.5 * second.laps
     seen, gain = first.cycles + second.cycles, run.recording.steps / max(1, budget.steps)
     if (cycles := min(float((left / rates).min()), gain * seen)) < seen:
         return None
     cycles = np.floor(cycles * (usual := np.median(rates))) / usual
     laps = np.rint(cycles * rates).astype(np.int64)[teams]
 
-    reads = sweep(run, seats, laps)
+    reads = sweep(run, seats, tracks, laps)
     run.tally[seats["item"], 1:] += reads.reshape(len(seats), -1)
     pending = seats["number"][:, None] * ring + np.arange(ring)
     frames[np.column_stack([pending, cursors]), loops["level"][:, None]] += laps[:, None]

@@ -1,6 +1,7 @@
 """What stretches of a launch's items are made of. A window can stand only for a stretch of the same make-up."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,17 @@ from perfsim._model.run import Run
 
 # Where one stretch, or each of many, starts and stops.
 Stretches = tuple[Array | int, Array | int]
+
+
+class Stretch(NamedTuple):
+    """The items from one place up to another."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 class Sums:
@@ -32,11 +44,10 @@ class Sums:
 class Makeup:
     """A launch's items in about the order that they start. A place is a position in that order."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, order: Array) -> None:
         recording = self._recording = run.recording
         launch = recording.launch
-        self.order = np.arange(len(launch)) if launch.core is None else _by_start(run)
-        self.task = launch.task[self.order]
+        self.order, self.task = order, launch.task[order]
         self.loaded = np.zeros((len(launch.repeats), len(recording.buffers)))
         """[tasks, buffers]"""
         self._moved = np.zeros(len(launch.repeats))
@@ -55,7 +66,7 @@ class Makeup:
         self.capacity = max((cache.capacity * cache.domains for cache in run.chip.caches.values()), default=0.0)
         # An item's reuse lies about its own length apart, and beyond a cache's size all lengths are alike.
         length = self.loaded[:, list(self.first_loads)].sum(axis=1)
-        self._long = Sums((length * np.minimum(length, self.capacity))[self.task]) if again else None
+        self._long = Sums((length * np.minimum(length, self.capacity))[self.task])
 
     def __len__(self) -> int:
         return len(self.order)
@@ -84,32 +95,35 @@ class Makeup:
         launch, inside = self._recording.launch, np.zeros(len(self) + 1, np.int64)
         if launch.teams is not None:
             last = np.zeros(launch.teams.team.max() + 1, np.int64)
-            np.maximum.at(last, launch.teams.team, self.place)
-            inside[1:] = np.maximum.accumulate(last[launch.teams.team[self.order]])
+            np.maximum.at(last, launch.teams.team, self.place * launch.talks)
+            inside[1:] = np.maximum.accumulate((last[launch.teams.team] * launch.talks)[self.order])
         places = np.arange(len(self) + 1)
         return np.asarray(((inside < places) | (places == 0)) & (places % launch.cluster == 0))
 
+    def asked(self, stretch: Stretch) -> Array:
+        """The bytes of each buffer that a stretch loads."""
+        return np.asarray(np.bincount(self.task[slice(*stretch)], minlength=len(self.loaded)) @ self.loaded)
+
+    def passed_on(self, stretch: Stretch, gone: Array) -> dict[int, float]:
+        """By buffer: the bytes that later items become the first to load, if a stretch goes after those `gone`."""
+        kept, names, found = ~gone[self.order], list(self._recording.buffers), {}
+        kept[slice(*stretch)] = False
+        for buffer, own in self.first_loads.items():
+            first = first_loads(self._recording.launch, names[buffer], self.order[kept])
+            later = first[np.count_nonzero(kept[: stretch.stop]) :].sum()
+            found[buffer] = max(0.0, later - float(own(stretch.stop, len(self))))
+        return found
+
     def unlike(self, a: Stretches, b: Stretches, missed: float) -> Array:
-        """How far two stretches differ, as a share: in what their time goes on, and in what their caches meet.
-
-        `missed` is the share of the bytes moved that has been seen to reach DRAM. New data matters in proportion.
+        """The largest share by which two stretches differ: in what their time goes on, in how far apart their reuse
+        lies, or in new data. That last is taken against `missed`, the share of the bytes seen to reach DRAM.
         """
-
-        def ratios(part: Sums, whole: Sums) -> tuple[Array, Array]:
-            return part(*a) / np.maximum(whole(*a), 1e-9), part(*b) / np.maximum(whole(*b), 1e-9)
-
-        found = np.abs(np.subtract(*ratios(self._unlooped, self.work))) + apart(*ratios(self.moved, self.work))
-        if self._long:
-            x, y = ratios(self._new, self.moved)
-            new = np.abs(x - y) / np.maximum(np.maximum(x, y), missed + 1e-300)
-            found = np.maximum(found, np.maximum(new, apart(*ratios(self._long, self.moved))))
-        return np.asarray(found)
+        unlooped = np.abs(np.subtract(*_ratios(self._unlooped, self.work, a, b)))
+        in_time = unlooped + apart(*_ratios(self.moved, self.work, a, b))
+        x, y = _ratios(self._new, self.moved, a, b)
+        new = np.abs(x - y) / np.maximum(np.maximum(x, y), missed + 1e-300)
+        return np.asarray(np.maximum(in_time, np.maximum(new, apart(*_ratios(self._long, self.moved, a, b)))))
 
 
-def _by_start(run: Run) -> Array:
-    """Items that are fixed to cores, by the iterations that come before each on its core."""
-    deal, lengths = run.recording.deal, run.recording.lengths[run.recording.launch.task] + 1
-    before = np.cumsum(lengths[deal.queued]) - lengths[deal.queued]
-    start = np.empty_like(before)
-    start[deal.queued] = before - before[deal.queues["next"]][deal.owner[deal.queued]]
-    return np.argsort(start, kind="stable")
+def _ratios(part: Sums, whole: Sums, a: Stretches, b: Stretches) -> tuple[Array, Array]:
+    return part(*a) / np.maximum(whole(*a), 1e-9), part(*b) / np.maximum(whole(*b), 1e-9)

@@ -40,9 +40,34 @@ class Track:
     missed: float
 
 
-def sweep(run: Run, seats: Any, laps: Array) -> Array:
-    """Take some seats through `laps` iterations from their cursors. Returns their reads: [seats, buffers, levels]."""
-    tracks, reads = _tracks(run, seats, laps), np.zeros((len(seats), *run.skipped.reads.shape))
+def find_tracks(run: Run, seats: Any) -> Any:
+    """A `Track` for each move in each seat's loop, from where its cursor is."""
+    m, code = run.machine, np.asarray(run.machine.code.instructions)
+    found = []
+    for loop in np.unique(seats["loop"]).tolist():
+        chosen = np.flatnonzero(seats["loop"] == loop)
+        for step in code[loop + 1 : code["jump"][loop] - 1]:
+            for move in range(step["loads"], step["end_moves"]):
+                fields = _first_tiles(m, move, seats[chosen], code["level"][loop])
+                found.append(rows(Track, len(chosen), seat=chosen, loads=move < step["stores"], **fields))
+    return np.concatenate(found) if found else rows(Track, 0)
+
+
+def unbroken(run: Run, tracks: Any, seats: int) -> Array:
+    """For each seat, the iterations until a track leaves its run of a table. Other data may miss at another rate."""
+    code, found = run.machine.code, np.full(seats, np.inf)
+    for number in np.unique(tracks["move"][tracks["down"] > 0]):
+        move, own = np.asarray(code.moves)[number], tracks[tracks["move"] == number]
+        starts = np.append(code.starts[move["first_run"] : move["end_runs"]], np.inf)
+        position = own["entry"] + own["top"] // move["ways"]
+        rows_left = (starts[np.searchsorted(starts, position, side="right")] - position) * move["ways"]
+        np.minimum.at(found, own["seat"], rows_left / own["down"])
+    return found
+
+
+def sweep(run: Run, seats: Any, tracks: Any, laps: Array) -> Array:
+    """Take some seats through `laps` iterations of their tracks. Returns their reads: [seats, buffers, levels]."""
+    tracks["count"], reads = laps[tracks["seat"]], np.zeros((len(seats), *run.skipped.reads.shape))
     np.add.at(reads[..., 0], (tracks["seat"], tracks["buffer"]), tracks["loads"] * tracks["bytes"] * tracks["count"])
     first = 0
     for level, cache in enumerate(run.chip.caches.values() if len(tracks) else (), 1):
@@ -57,19 +82,6 @@ def sweep(run: Run, seats: Any, laps: Array) -> Array:
         before, found = reads[..., level - 1 : level + 1].sum(axis=0).T
         reads[..., level] *= np.minimum(1, before / np.maximum(found, 1))
     return reads
-
-
-def _tracks(run: Run, seats: Any, laps: Array) -> Any:
-    m, code = run.machine, np.asarray(run.machine.code.instructions)
-    found = []
-    for loop in np.unique(seats["loop"]).tolist():
-        chosen = np.flatnonzero(seats["loop"] == loop)
-        for step in code[loop + 1 : code["jump"][loop] - 1]:
-            for move in range(step["loads"], step["end_moves"]):
-                fields = _first_tiles(m, move, seats[chosen], code["level"][loop])
-                found.append(rows(Track, len(chosen), seat=chosen, loads=move < step["stores"], **fields))
-                found[-1]["count"] = laps[chosen]
-    return np.concatenate(found) if found else rows(Track, 0)
 
 
 def _first_tiles(m: Machine, number: int, seats: Any, level: int) -> dict[str, Any]:
