@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Budget:
     steps: float
-    """A launch with no more steps than this is played whole. A larger one is watched for about as many."""
+    """A long launch is watched for about this many."""
     tolerance: float = 0.01
     """Windows show a steady state if they agree to this share, in time and in bytes at every level."""
     most_error: float = 0.05

@@ -45,7 +45,7 @@ class Evidence:
         run, cycles = self._run, self.cycles(stretch)
         pipes: Any = run.machine.pipes
         shared = pipes["busy"][: np.asarray(run.machine.cores)["reading"][0]].max() / run.now
-        return float(apart(cycles.max(), np.average(cycles, weights=self._seats)) * min(1, shared) ** 2)
+        return float(apart(cycles.max(), np.average(cycles, weights=self._seats * (cycles > 0) + 1e-300)) * min(1, shared) ** 2)
 
     def reads(self, stretch: Stretch, passed_on: Mapping[int, float]) -> Array:
         """[buffers, levels]: a stretch's reads, less the first loads that it has `passed_on` to later items."""

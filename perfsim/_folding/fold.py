@@ -13,12 +13,13 @@ from perfsim._model.recording import LaunchRecording, Recording
 
 @dataclass(frozen=True)
 class Folder:
-    """Watches each launch that is over budget, for items that repeat and for iterations that do."""
+    """Watches each long launch for items that repeat and for iterations that do."""
 
     budget: Budget
 
     def wants(self, launch: LaunchRecording) -> bool:
-        return launch.steps > self.budget.steps
+        """Any shortcut adds doubt, so one has to promise to save at least as much as it plays."""
+        return launch.steps > 2 * self.budget.steps
 
     def watchers(self) -> Iterable[Watcher]:
         return partial(skip_items, self.budget), partial(skip_iterations, self.budget)

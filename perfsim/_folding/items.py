@@ -60,7 +60,7 @@ class _Watch:
             # Queues go at different paces, so a stretch of time is a different stretch of each.
             self._makeup = Makeup(run, reordered(run, self._makeup.order, evidence.queue_paces))
             evidence = Evidence(run, self._makeup, windows)
-        if dropped := self._droppable(evidence.seen, missed):
+        if dropped := self._droppable(evidence, missed):
             self._drop_if_sure(evidence, dropped, missed)
 
     def _long_enough(self, start: int) -> int:
@@ -87,19 +87,21 @@ class _Watch:
         stale = np.flatnonzero(unlike > 2 * self._tolerance).max(initial=-1)
         return [Stretch(start, start + length) for start in starts[stale + 1 :].tolist()]
 
-    def _droppable(self, seen: Stretch, missed: float) -> Stretch | None:
-        """The most whole waves, from the first item that has not started, that are like those seen."""
+    def _droppable(self, evidence: Evidence, missed: float) -> Stretch | None:
+        """The most whole waves, from the first item that has not started, that are like those seen and in balance."""
         makeup, queued = self._makeup, self._run.recording.deal.queued
         start = int(makeup.place[queued[np.asarray(self._run.machine.queues)["next"] - 1]].max()) + 1
         start += int(makeup.clean[start:].argmax())
         stops = np.arange(start + self._wave, self._tail + 1, self._wave)
-        fitting = stops[makeup.clean[stops] & (makeup.unlike(seen, (start, stops), missed) <= self._tolerance)]
-        return Stretch(start, int(fitting[-1])) if len(fitting) else None
+        stops = stops[makeup.clean[stops] & (makeup.unlike(evidence.seen, (start, stops), missed) <= self._tolerance)]
+        while len(stops) and evidence.imbalance(Stretch(start, int(stops[-1]))) > self._tolerance:
+            stops = stops[: len(stops) * 3 // 4]
+        return Stretch(start, int(stops[-1])) if len(stops) else None
 
     def _drop_if_sure(self, evidence: Evidence, dropped: Stretch, missed: float) -> None:
         run, makeup = self._run, self._makeup
         imbalance, unsure = evidence.imbalance(dropped), evidence.reads_margin(dropped)
-        if max(imbalance, unsure.max()) > self._tolerance:
+        if unsure.max() > self._tolerance:
             return
         # What dropped items would have been first to load, and later ones load too, is paid for by those. They
         # might have missed on it anyway.

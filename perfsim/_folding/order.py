@@ -23,11 +23,11 @@ def reordered(run: Run, order: Array, paces: Array) -> Array:
     return order[np.argsort(np.maximum(starts, -1e-9)[order], kind="stable")]
 
 
-def _starts(run: Run, lengths: Array, heads: Array) -> Array:
-    """When each item starts, if the one at the head of each queue does so at 0. A team starts with its last member."""
+def _starts(run: Run, lengths: Array, fronts: Array) -> Array:
+    """When each item starts, if the one at the front of each queue does so at 0. A team waits for its last member."""
     launch, deal = run.recording.launch, run.recording.deal
     before, starts = np.append(0, np.cumsum(lengths[deal.queued])), np.empty(len(launch))
-    starts[deal.queued] = before[:-1] - before[heads][deal.owner[deal.queued]]
+    starts[deal.queued] = before[:-1] - before[fronts][deal.owner[deal.queued]]
     if launch.teams is not None:
         team, last = launch.teams.team[launch.talks], np.full(launch.teams.team.max() + 1, -np.inf)
         np.maximum.at(last, team, starts[launch.talks])
