@@ -47,6 +47,20 @@ class Evidence:
         shared = pipes["busy"][: np.asarray(run.machine.cores)["reading"][0]].max() / run.now
         return float(apart(cycles.max(), np.average(cycles, weights=self._seats * (cycles > 0) + 1e-300)) * min(1, shared) ** 2)
 
+    def passed_on(self, stretch: Stretch) -> tuple[dict[int, float], float]:
+        """By buffer, what later items will load in place of a dropped stretch; and how much of that is in doubt.
+
+        They might have missed on it anyway. The windows tell how likely that is, but only as far as they are long.
+        Past a whole cache of new data it is certain, so nothing is passed on.
+        """
+        makeup, start = self._makeup, stretch.stop
+        far = min(len(makeup), max(start + self.seen.size, makeup.distinct.reaches(start, makeup.capacity)))
+        near = min(far, start + self.seen.size)
+        later = makeup.passed_on(stretch, np.asarray(self._run.machine.skipped) > 0)
+        found = {buffer: max(0.0, float(own(start, far))) for buffer, own in later.items()}
+        unseen = sum(max(0.0, float(own(near, far))) for own in later.values())
+        return found, sum(found.values()) * min(1, self.refetched) + unseen
+
     def reads(self, stretch: Stretch, passed_on: Mapping[int, float]) -> Array:
         """[buffers, levels]: a stretch's reads, less the first loads that it has `passed_on` to later items."""
         return self._reads(self.seen, np.sum(self._reached, axis=0), stretch, self._makeup.asked(stretch), passed_on)

@@ -103,11 +103,9 @@ class _Watch:
         imbalance, unsure = evidence.imbalance(dropped), evidence.reads_margin(dropped)
         if unsure.max() > self._tolerance:
             return
-        # What dropped items would have been first to load, and later ones load too, is paid for by those. They
-        # might have missed on it anyway.
-        passed_on = makeup.passed_on(dropped, np.asarray(run.machine.skipped) > 0)
+        passed_on, overpaid = evidence.passed_on(dropped)
         reads, cycles = evidence.reads(dropped, passed_on), evidence.cycles(dropped)
-        fetched, overpaid = reads[:, -1].sum(), sum(passed_on.values()) * min(1, evidence.refetched)
+        fetched = reads[:, -1].sum()
         if overpaid > self._tolerance * fetched:
             return
         unlike = float(makeup.unlike(evidence.seen, dropped, missed))

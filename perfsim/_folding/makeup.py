@@ -104,14 +104,14 @@ class Makeup:
         """The bytes of each buffer that a stretch loads."""
         return np.asarray(np.bincount(self.task[slice(*stretch)], minlength=len(self.loaded)) @ self.loaded)
 
-    def passed_on(self, stretch: Stretch, gone: Array) -> dict[int, float]:
+    def passed_on(self, stretch: Stretch, gone: Array) -> dict[int, Sums]:
         """By buffer: the bytes that later items become the first to load, if a stretch goes after those `gone`."""
         kept, names, found = ~gone[self.order], list(self._recording.buffers), {}
         kept[slice(*stretch)] = False
         for buffer, own in self.first_loads.items():
-            first = first_loads(self._recording.launch, names[buffer], self.order[kept])
-            later = first[np.count_nonzero(kept[: stretch.stop]) :].sum()
-            found[buffer] = max(0.0, later - float(own(stretch.stop, len(self))))
+            first = np.zeros(len(self))
+            first[kept] = first_loads(self._recording.launch, names[buffer], self.order[kept])
+            found[buffer] = Sums(first - np.diff(own.before))
         return found
 
     def unlike(self, a: Stretches, b: Stretches, missed: float) -> Array:

@@ -76,7 +76,7 @@ def test_a_long_call_skips_most_of_its_work_and_says_so(call):
     ("kernel", "chip", "workload", "lengths"),
     [
         ("fa2", "a100", {"heads_q": 16, "causal": True}, (2304, 2368)),
-        ("flash", "h100", {"batch": 4, "heads_q": 32, "causal": True}, range(5888, 6657, 128)),
+        ("flash", "h100", {"batch": 4, "heads_q": 32, "causal": True}, range(8192, 8961, 128)),
     ],
 )
 def test_neighbouring_lengths_change_as_in_exact_mode(kernel, chip, workload, lengths):
@@ -111,3 +111,10 @@ def test_a_run_that_is_too_unsure_plays_more_by_itself(monkeypatch):
     monkeypatch.setattr(_pipeline, "DEFAULT", strict)
     surer = perfsim.simulate(*call).shortcut
     assert surer.skipped_share < usual.skipped_share and surer.error_pct <= 100 * strict.most_error
+
+
+def test_data_that_comes_back_a_whole_cache_later_is_fetched_again(monkeypatch):
+    """Each query head of a pair goes through all sequences, so the second finds nothing of the first's K and V."""
+    monkeypatch.setattr(_pipeline, "DEFAULT", replace(DEFAULT, steps=14_000))
+    workload = {"heads_q": 8, "heads_kv": 4, "head_dim": 64, "batch": 6, "seq_q": 51_062, "page_size": 16}
+    assert both("fa2", "h100", workload | {"causal": True, "window": 256}).shortcut.skipped_share > 0.2

@@ -6,7 +6,7 @@ import pytest
 
 import perfsim
 from perfsim._profiles.constants import MOST_A_CHIP, MOST_A_GENERATION
-from perfsim._profiles.profile import load_profile
+from perfsim._profiles.profile import SHIPPED, load_profile
 
 CARD = 'base = "a100"\ncores = 12\nresident = 1\n'
 TRUTH = {
@@ -36,6 +36,7 @@ def test_it_recovers_planted_constants_and_tests_on_other_rows(cli):
 
 
 def test_the_shipped_profile_keeps_to_the_limits_on_constants():
+    assert perfsim.Profile.load(SHIPPED) == load_profile(None)  # only this way checks their bounds
     for fit in load_profile(None).chips.values():
         assert len(fit.figures) <= MOST_A_CHIP == 10
         assert all(len(generation.constants) <= MOST_A_GENERATION == 8 for generation in fit.generations.values())
