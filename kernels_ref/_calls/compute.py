@@ -13,7 +13,7 @@ from kernels_ref._frontends.tiles.contents import as_tensor, fill
 from kernels_ref._frontends.tiles.running import run
 from kernels_ref._frontends.tiles.skeleton import source_of
 from kernels_ref.ir import Array, KernelError
-from kernels_ref.problems.problem import Arrays
+from kernels_ref.problems.problem import Arrays, real_rows
 
 MAX_COMPUTED_OPS = 50_000_000
 MAX_COMPUTED_FLOPS = 4 * 10**12
@@ -40,14 +40,15 @@ def compute(call: Call, *, watch: bool = False) -> tuple[Arrays, Call]:
     """
     assert call.arrays is not None
     problem, layouts = call.problem, call.layouts
+    wanted = {name: real_rows(tensor) for name, tensor in problem.outputs.items()} | {"out": problem.must_write()}
     tensors: Arrays = {}
     for name, tensor in problem.outputs.items():
         call.memory[name] = tensors[name] = np.zeros(tensor.shape, "f8" if tensor.format == "fp64" else "f4")
-        tensors[name][np.broadcast_to(problem.must_write(name), tensor.shape)] = np.nan
+        tensors[name][np.broadcast_to(wanted[name], tensor.shape)] = np.nan
     memory = Memory(partial(fill, layouts, call.memory))
     stored = {name: memory[layouts[name].buffer(t)] for name, t in problem.outputs.items() if name in layouts}
     for contents in stored.values():
-        contents.written = np.zeros(np.shape(contents.values), bool)  # type: ignore[arg-type]
+        contents.written = np.zeros(contents.values.shape, bool)
 
     placed = [run(*launch, layouts, memory, watch) for launch in zip(call.placed, call.launches, strict=True)]
     for name, tensor in problem.outputs.items():
@@ -55,8 +56,9 @@ def compute(call: Call, *, watch: bool = False) -> tuple[Arrays, Call]:
         if name in stored:
             arrays = stored[name].values, stored[name].written
             tensors[name], written = (as_tensor(np.asarray(rows), layouts[name], tensor.shape) for rows in arrays)
-        _check_written(call, name, problem.must_write(name) & ~written)
-    return problem.results(tensors, call.arrays), replace(call, placed=placed)
+        _check_written(call, name, wanted[name] & ~written)
+    tensors["out"] = problem.output(problem.complete(tensors["out"], call.arrays))
+    return tensors, replace(call, placed=placed)
 
 
 def _check_written(call: Call, name: str, missing: Array) -> None:

@@ -24,7 +24,7 @@ from kernels_ref.problems.problem import Arrays, Problem
 from kernels_ref.problems.workload import WorkloadLike
 
 _MOST_REMEDIES_TRIED = 40
-_MOST_VERIFIED_ITERATIONS = 20_000
+_MOST_VERIFIED_OPS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ def _record(
         if len(launch.items):
             tasks = [studio.record(task) for task in launch.items.tasks]
             if not is_built_in(kernel):  # tests hold the built-in kernels to their unrolled recordings
-                tasks = studio.verified(tasks, math.inf if thorough else _MOST_VERIFIED_ITERATIONS)
+                tasks = studio.verified(tasks, math.inf if thorough else _MOST_VERIFIED_OPS)
             placed.append(Placed(launch, tasks, chip, launch.generation or plan.generation or kernel.name))
             placed[-1].check(kernel.name)
     return Call(kernel, problem, chip, config, plan, placed, arrays)

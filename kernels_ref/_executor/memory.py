@@ -12,9 +12,9 @@ from kernels_ref.ir.errors import slip
 
 @dataclass
 class Contents:
-    """A buffer's values: an array of its rows, or a function of row and column numbers that gives them."""
+    """A buffer's values, as an array of its rows."""
 
-    values: Array | Callable[[Array, Array], Array]
+    values: Array
     writable: bool = False
     written: Array | None = None
     """Which elements have been stored to, where that is wanted."""
@@ -43,10 +43,7 @@ class Memory:
     def load(self, access: Access, where: Where) -> Array:
         """The tile, with zeros wherever it has no memory."""
         contents, (real, rows, columns) = self[access.buffer], _locate(access, where)
-        if callable(contents.values):
-            found = contents.values(np.r_[rows], np.r_[columns]).astype(np.float32)
-        else:
-            found = contents.values[rows, columns]
+        found: Array = contents.values[rows, columns]
         if found.shape == (shape := (access.rows.size, access.columns.size)):
             return found.copy() if contents.writable else found  # a later store must not change a loaded tile
         tile = np.zeros(shape, found.dtype)
@@ -55,7 +52,7 @@ class Memory:
 
     def store(self, access: Access, where: Where, tile: Array) -> None:
         contents, (real, rows, columns) = self[access.buffer], _locate(access, where)
-        if callable(contents.values) or not contents.writable:
+        if not contents.writable:
             name = access.buffer.name
             raise slip(f"'{name}' is an input, and may not be written. Store to the output or a new Tensor.")
         contents.values[rows, columns] = tile[real, : columns.stop - columns.start]
@@ -65,7 +62,7 @@ class Memory:
 
 def _locate(access: Access, where: Where) -> tuple[Array | slice, Array | slice, slice]:
     """The rows of the tile that have memory, and the buffer's rows and columns behind them."""
-    (top, bottom), columns = _covered(access.rows, where), slice(*_covered(access.columns, where))
+    (top, bottom), columns = covered(access.rows, where), slice(*covered(access.columns, where))
     base = access.base.at(where.parameters, where.coordinates)
     if access.ways == 1 and access.table is None:
         return slice(bottom - top), slice(base + top, base + bottom), columns
@@ -76,6 +73,7 @@ def _locate(access: Access, where: Where) -> tuple[Array | slice, Array | slice,
     return real, (base + way * access.way_stride + rows)[real], columns
 
 
-def _covered(span: Span, where: Where) -> tuple[int, int]:
+def covered(span: Span, where: Where) -> tuple[int, int]:
+    """The first position of a span, and one past its last."""
     first = span.first.at(where.parameters) + (0 if span.loop is None else where.iterations[span.loop] * span.size)
     return first, max(first, min(first + span.size, span.stop.at(where.parameters)))

@@ -3,8 +3,10 @@
 import math
 import sys
 from collections.abc import Collection
+from numbers import Real
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from hwspecs.support.errors import InputError, shown, suggestion
 
@@ -55,6 +57,17 @@ def blamed(error: Exception) -> Exception:
 def check_choice(what: str, value: object, known: Collection[str]) -> None:
     if not isinstance(value, str) or value not in known:
         raise slip(f"unknown {what} {shown(value)}. {suggestion(value, known)}")
+
+
+def integer(name: str, value: Any, least: float = 0) -> int:
+    """A count as an int. NumPy's integers serve too, and so does the 32.0 of 64 / 2."""
+    if type(value) is not int:
+        if not (isinstance(value, Real) and float(value).is_integer()):
+            raise slip(f"{name} is {shown(value)}, but should be a whole number.")
+        value = int(value)  # type: ignore[call-overload]
+    if value < least:
+        raise slip(f"{name} is {value}, but should be {least} or more.")
+    return int(value)
 
 
 def check_at_least(least: int, **values: float) -> None:

@@ -134,19 +134,18 @@ class Logits(Problem):
         memory = {name: array.swapaxes(1, 2) for name, array in memory.items()}
         return memory | ({"block_table": np.maximum(arrays["block_tables"], 0)} if self.k.page_size else {})
 
-    def results(self, tensors: Arrays, arrays: Arrays) -> Arrays:
+    def complete(self, out: Array, arrays: Arrays) -> Array:
         """-inf where a kernel left an unseen position as it was, and over pages that the table marks as absent."""
-        out = tensors["out"]
         hidden = ~self.must_write() & (out == 0)
         if size := self.k.page_size:
             absent = np.repeat(arrays["block_tables"][:, : -(-self.columns // size)] < 0, size, axis=1)
             hidden[..., : absent.shape[1]] |= absent[:, None, None, : self.columns]
-        return {"out": self.output(np.where(hidden, np.float32("-inf"), out))}
+        return np.where(hidden, np.float32("-inf"), out)
 
     def output(self, out: Array) -> Array:
         return out.reshape(-1, self.columns)
 
-    def must_write(self, name: str = "out") -> Array:
+    def must_write(self) -> Array:
         queries, keys = np.array([self.workload.queries, self.workload.keys_each])[..., None, None, None]
         token = np.arange(self.out.shape[2])[:, None]
         return np.asarray((token < queries) & (np.arange(self.columns) <= keys - queries + token))

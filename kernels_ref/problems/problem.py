@@ -115,18 +115,17 @@ class Problem(ABC):
     def output_format(self) -> str:
         return self.out.format
 
-    def must_write(self, name: str = "out") -> Array:
-        """Which elements of an output a kernel has to write, as an array that broadcasts to it."""
-        tensor = self.outputs[name]
-        return np.arange(tensor.shape[2])[:, None] < np.array(tensor.lengths or tensor.shape[2:3])[:, None, None, None]
+    def must_write(self) -> Array:
+        """Which elements of "out" a kernel has to write, as an array that broadcasts to it."""
+        return real_rows(self.out)
+
+    def complete(self, out: Array, arrays: Arrays) -> Array:
+        """The tensor "out", with any elements that follow from the inputs alone filled in."""
+        return out
 
     @abstractmethod
     def output(self, out: Array) -> Array:
         """The tensor "out" in the user's layout."""
-
-    def results(self, tensors: Arrays, arrays: Arrays) -> Arrays:
-        """The output tensors as users get them."""
-        return tensors | {"out": self.output(tensors["out"])}
 
     @abstractmethod
     def check(self, arrays: Arrays, output: Array) -> Check:
@@ -135,6 +134,11 @@ class Problem(ABC):
     def check_outputs(self, arrays: Arrays, outputs: Arrays) -> Check:
         """Compare all outputs with the oracle. A problem that has several overrides this."""
         return self.check(arrays, outputs["out"])
+
+
+def real_rows(tensor: Tensor) -> Array:
+    """Which rows of a tensor lie within their sequence's length, as an array that broadcasts to it."""
+    return np.arange(tensor.shape[2])[:, None] < np.array(tensor.lengths or tensor.shape[2:3])[:, None, None, None]
 
 
 def normal(random: np.random.Generator, shape: tuple[int, ...], format: str) -> Array:

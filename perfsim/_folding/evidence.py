@@ -45,7 +45,9 @@ class Evidence:
         run, cycles = self._run, self.cycles(stretch)
         pipes: Any = run.machine.pipes
         shared = pipes["busy"][: np.asarray(run.machine.cores)["reading"][0]].max() / run.now
-        return float(apart(cycles.max(), np.average(cycles, weights=self._seats * (cycles > 0) + 1e-300)) * min(1, shared) ** 2)
+        return float(
+            apart(cycles.max(), np.average(cycles, weights=self._seats * (cycles > 0) + 1e-300)) * min(1, shared) ** 2
+        )
 
     def passed_on(self, stretch: Stretch) -> tuple[dict[int, float], float]:
         """By buffer, what later items will load in place of a dropped stretch; and how much of that is in doubt.

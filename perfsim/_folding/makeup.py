@@ -57,10 +57,11 @@ class Makeup:
                 if isinstance(op, ir.Load) and not op.access.buffer.on_chip:
                     self.loaded[numbers, recording.buffers[op.access.buffer.name]] += sizes
 
-        counts = recording.counts
-        again = [name for name, size in counts.read.items() if size > counts.buffers[name].size and run.chip.caches]
-        self.first_loads = {recording.buffers[name]: Sums(first_loads(launch, name, self.order)) for name in again}
+        self.first_loads: dict[int, Sums] = {}
         """For each buffer that a cache may see twice."""
+        for name, size in recording.counts.read.items() if run.chip.caches else ():
+            if (first := first_loads(launch, name, order)).sum() < size - 0.5:
+                self.first_loads[recording.buffers[name]] = Sums(first)
         self.work, self.steps = Sums(run.point.cycles[self.task]), Sums(recording.task_steps[self.task])
         self._unlooped, self.moved = Sums(run.point.unlooped[self.task]), Sums(self._moved[self.task])
         self.capacity = max((cache.capacity * cache.domains for cache in run.chip.caches.values()), default=0.0)

@@ -1,5 +1,6 @@
 """Passing skipped iterations through the caches, by the cache's own rule but with no time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,11 +74,9 @@ def sweep(run: Run, seats: Any, tracks: Any, laps: Array) -> Array:
     for level, cache in enumerate(run.chip.caches.values() if len(tracks) else (), 1):
         tracks["copy"] = first + seats["core"][tracks["seat"]] % cache.domains
         first += cache.domains
-        own, lap = _merged(tracks, fading(cache)[0]), 0
-        while lap < (longest := int(own["count"].max())):
-            run.make_room()
-            lap = compiled(_visit, run.machine, own, 0, 0)(run.machine, own, lap, longest)
-        np.add.at(reads[..., level], (own["seat"], own["buffer"]), own["loads"] * own["bytes"] * own["missed"])
+        own = _merged(tracks, fading(cache)[0])
+        missed = _misses(run, own, cache.capacity)
+        np.add.at(reads[..., level], (own["seat"], own["buffer"]), own["loads"] * own["bytes"] * missed)
         # A level sees only what the one before it has missed.
         before, found = reads[..., level - 1 : level + 1].sum(axis=0).T
         reads[..., level] *= np.minimum(1, before / np.maximum(found, 1))
@@ -122,9 +121,35 @@ def _merged(tracks: Any, sure: float) -> Any:
     return merged
 
 
-def _visit(m: Machine, tracks: Sequence[Track], lap: int, laps: int) -> int:
-    """Go through all tracks side by side, in `laps` equal parts, until the pool of runs is full. Returns the lap."""
-    while lap < laps:
+def _misses(run: Run, tracks: Any, capacity: float) -> Array:
+    """How many tiles of each track miss.
+
+    A cache forgets all that came before its last filling. So a long sweep is made only at its two ends, each for
+    two fillings, and what lies between misses as often as the last filling does.
+    """
+    laps, count = int(tracks["count"].max()), tracks["count"]
+
+    def visit(lap: int, stop: int) -> tuple[Array, Array]:
+        tracks["done"], tracks["missed"] = (first := -(-lap * count // max(1, laps))), 0
+        while lap < stop:
+            run.make_room()
+            lap = compiled(_visit, run.machine, tracks, 0, 0, 0)(run.machine, tracks, lap, stop, laps)
+        return tracks["missed"].copy(), tracks["done"] - first
+
+    passing = np.bincount(tracks["copy"], tracks["bytes"] * count * (tracks["down"] + tracks["across"] > 0))
+    # The share of the sweep that fills every copy, and takes every track a tile on.
+    share = max(capacity / max(1, passing[tracks["copy"]].min()), 1 / max(1, count.min()))
+    if 4 * (filling := math.ceil(share * laps)) >= laps:
+        return visit(0, laps)[0]
+    opening, seen = visit(0, 2 * filling)
+    visit(laps - 2 * filling, laps - filling)
+    closing, tiles = visit(laps - filling, laps)
+    return np.asarray(opening + closing / np.maximum(tiles, 1) * (count - seen))
+
+
+def _visit(m: Machine, tracks: Sequence[Track], lap: int, stop: int, laps: int) -> int:
+    """Take all tracks side by side from one of `laps` equal parts to another. Returns the lap, if the pool fills."""
+    while lap < stop:
         for number in range(len(tracks)):
             track = tracks[number]
             while track.done * laps < (lap + 1) * track.count:

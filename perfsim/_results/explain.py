@@ -17,8 +17,8 @@ _HALF = 0.5
 
 def explain(call: Call, timed: Timed, chip: Chip) -> tuple[Bound, str, dict[str, float]]:
     """The limiter of the longest launch, why, and how busy each resource is over the whole call."""
-    if not call.launches:
-        return "launch", "Every sequence is idle, so nothing is launched.", {}
+    if not timed.seconds:
+        return "launch", "There is no work." if call.launches else "Every sequence is idle, so nothing is launched.", {}
     pairs = [(counts, _with_vector_marks(own, call)) for counts, own in zip(call.counts, timed.launches, strict=True)]
     busy = [_busy(counts, played, chip) for counts, played in pairs]
     utilization = {name: round(min(1, sum(part[name] for part in busy) / timed.seconds), 4) for name in busy[0]}

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from folding import KERNELS, gaps
-from toys import DATA, launch, play
+from toys import DATA, L2, launch, play
 
 import perfsim
-from kernels_ref import Blocks, Task
+from kernels_ref import Blocks, Items, Launch, Task, Tensor
 from perfsim import _pipeline
 from perfsim._folding.budget import DEFAULT
 
@@ -118,3 +118,17 @@ def test_data_that_comes_back_a_whole_cache_later_is_fetched_again(monkeypatch):
     monkeypatch.setattr(_pipeline, "DEFAULT", replace(DEFAULT, steps=14_000))
     workload = {"heads_q": 8, "heads_kv": 4, "head_dim": 64, "batch": 6, "seq_q": 51_062, "page_size": 16}
     assert both("fa2", "h100", workload | {"causal": True, "window": 256}).shortcut.skipped_share > 0.2
+
+
+@pytest.mark.parametrize("own", [range(700, 1500), range(1500, 2000), [*range(700), *range(1500, 2000)]])
+def test_equal_items_that_share_data_stand_for_none_that_do_not(own, monkeypatch):
+    def stream(core, view, blocks):
+        for block in core.loop(blocks, stages=2):
+            core.load(view[block])
+
+    monkeypatch.setattr(_pipeline, "DEFAULT", replace(DEFAULT, steps=1000))
+    task = Task(stream, view=Tensor("data", (1, 2000, 128, 32), "fp32").at(), blocks=Blocks(0, 128, 32))
+    items = Launch("mixed", Items.of((task, 0, head if head in own else 0) for head in range(2000)))
+    default, exact = (play(items, chip=L2, exact=exact) for exact in (False, True))
+    assert default.shortcut.skipped_share > 0.2 and default.time_us == pytest.approx(exact.time_us, rel=0.01)
+    assert default.read_bytes("dram") == pytest.approx(exact.read_bytes("dram"), rel=0.01)

@@ -3,11 +3,13 @@
 import dataclasses
 import inspect
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from toys import DATA, TILE, launch, play
+from toys import DATA, L2, TILE, launch, play
 
+import kernels_ref
 import perfsim
 from kernels_ref import (
     Attention,
@@ -125,12 +127,95 @@ def alternates(core, view, blocks):
         side = 1 - side
 
 
+def pairs(core, view, blocks):
+    for block, other, _ in zip(core.loop(blocks), core.loop(blocks), range(5), strict=False):
+        core.load(view[block if block.index % 2 else other])
+
+
+def abandons(core, view, blocks):
+    core.kept = core.loop(blocks)
+    for _ in range(5):
+        core.load(view[next(core.kept)])
+
+
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("body", [counts, reads_the_position, breaks, zips, lists, alternates])
+@pytest.mark.parametrize("body", [counts, reads_the_position, breaks, zips, lists, alternates, pairs, abandons])
 def test_a_loop_that_cannot_be_folded_is_unrolled_and_says_so(body, exact):
     result = play(launch(Task(body, view=DATA.at(), blocks=BLOCKS)), exact=exact)
     assert result.read_bytes("requested") == 5 * 4096
     assert "unrolled" in result.notes[0]
+
+
+def test_two_loops_may_run_side_by_side_and_compute():
+    def adds(core, q, k, out, blocks):
+        for mine, theirs in zip(core.loop(blocks), core.loop(blocks), strict=True):
+            core.store(out[mine], core.load(q[mine]) + core.load(k[theirs]))
+
+    kernel, workload = kernel_of(adds, blocks=Blocks(0, 40, 8)), {"seq_q": 40, "dtype": "fp32"}
+    done = execute(kernel, workload)
+    np.testing.assert_array_equal(done.output, done.inputs["q"] + done.inputs["k"])
+    assert perfsim.simulate(kernel, None, workload).read_bytes("requested") == 2 * 40 * 512
+
+
+@pytest.mark.parametrize(
+    "counter", [lambda: [0], lambda: {0: 0}, lambda: np.zeros(1), lambda: SimpleNamespace(inner=[0])]
+)
+def test_a_counter_is_noticed_however_it_is_wrapped(counter):
+    def body(core, view, blocks):
+        kept = counter()
+        for _ in core.loop(blocks):
+            getattr(kept, "inner", kept)[0] += 1
+            core.load(view)
+
+    assert "'kept' changes" in play(launch(Task(body, view=TILE, blocks=BLOCKS)), exact=False).notes[0]
+
+
+def test_the_start_of_a_loop_that_is_too_long_to_compare_whole_is_compared(monkeypatch):
+    monkeypatch.setattr(kernels_ref._calls.prepare, "_MOST_VERIFIED_OPS", 7)
+
+    def body(core, view, blocks):
+        order = iter([1] * 5 + [0] * 5)
+        for block in core.loop(blocks):
+            core.load(view[block]) if next(order) else core.full(1, 1)
+
+    assert play(launch(Task(body, view=DATA.at(), blocks=BLOCKS)), exact=False).read_bytes("requested") == 5 * 4096
+
+
+def test_a_body_may_count_its_iterations():
+    def body(core, view, blocks):
+        for _ in range(sum(1 for _ in core.loop(blocks))):
+            core.load(view)
+
+    tasks = [Task(body, view=TILE, blocks=Blocks(0, trips, 1)) for trips in (3, 1)]
+    assert play(launch(*tasks), exact=False).read_bytes("requested") == 4 * 4096
+
+
+def test_tiles_that_outlive_their_loop_all_take_room():
+    def body(core, view, blocks):
+        for tile in [core.load(view[block]) for block in core.loop(blocks)]:
+            core.store(view, core.repeat(tile, 10))
+
+    assert play(launch(Task(body, view=DATA.at().rows(0, 320), blocks=BLOCKS))).scratch_bytes == 10 * 4096
+
+
+@pytest.mark.parametrize("number", [np.int64, np.int32, float])
+def test_any_whole_number_serves_as_a_count(number):
+    def launched(n):
+        def body(core, view, blocks):
+            for block in core.loop(blocks, stages=n(2)):
+                core.load(view[..., block], max_open=n(0)) + core.full(n(1), n(8))
+
+        tensor = Tensor("t", (n(1), n(2), n(64), n(32)), "fp32", lengths=(n(50),), page_size=n(16))
+        view = tensor.at(pack=n(2), share=n(4), offset=n(0)).rows(n(2), n(30), tile=n(32))
+        items = launch(Task(body, view=view, blocks=Blocks(n(0), n(32), n(8))), heads=4, resident=n(1), cluster=n(1))
+        return play(items, chip=L2)
+
+    assert launched(number) == launched(int)
+
+
+def test_a_launch_may_do_nothing_at_no_cost():
+    result = play(launch(Task(lambda core: None)), chip={"overheads.launch": "0 us"})
+    assert (result.time_us, result.why) == (0, "There is no work.")
 
 
 def test_a_variable_that_comes_back_to_its_first_value_still_runs():
@@ -220,7 +305,12 @@ def test_nested_loops_pick_rows_and_columns_and_compute():
         (lambda core, view: core.fold(core.load(view), 2, "mean"), "reduction 'mean'"),
         (lambda core, view: core.mark("item", times=-1), "times is -1"),
         (lambda core, view: core.load(view[3:5]), "takes one block"),
-        (lambda core, view: DATA.at(shift=-5), "shift is -5"),
+        (lambda core, view: DATA.at(shift=0.5), "shift is 0.5, but should be a whole number"),
+        (lambda core, view: DATA.at().rows(0, "4"), "count is '4'"),
+        (lambda core, view: Blocks(0, 64, 0), "size is 0"),
+        (lambda core, view: core.full(2.5, 3), "rows is 2.5"),
+        (lambda core, view: core.join(core.load(view), axis=2), "axis is 2"),
+        (lambda core, view: Tensor("t", (1, 1, 4, 4), "bf16", lengths=(-3,)), "a length is -3"),
         (lambda core, view: DATA.at(share=0), "share is 0"),
         (lambda core, view: Tensor("t", (1, 1, 4, 4), "bf17"), "number type 'bf17'"),
         (lambda core, view: Tensor("t", (4, 4), "bf16"), "needs .sequences, heads"),
@@ -231,11 +321,14 @@ def test_a_bad_argument_is_an_error_at_its_line(slip, message):
         play(launch(Task(slip, view=TILE)), exact=False)
 
 
+@pytest.mark.parametrize("sequences", [1, 8])
 @pytest.mark.parametrize(("at", "message"), [({"shift": -5}, "sequence -5"), ({"offset": -1}, "head -1")])
-def test_an_item_may_not_reach_before_a_tensor(at, message):
-    view = Tensor("t", (8, 2, 4, 4), "fp32").at(**at)
-    with pytest.raises(KernelError, match=rf"test_user_kernels.py:\d+: out of bounds: an item reaches {message}"):
-        play(launch(Task(lambda core, view: core.load(view), view=view)))
+def test_an_item_may_not_reach_before_a_tensor(at, message, sequences):
+    view, line = Tensor("t", (sequences, 2, 4, 4), "fp32").at(**at), inspect.currentframe().f_lineno
+    task = Task(lambda core, view: core.load(view), view=view)
+    with pytest.raises(KernelError, match=rf"test_user_kernels.py:{line}: out of bounds: an item reaches {message}"):
+        play(launch(task))
+    assert play(Launch("later", Items.grid([task], [5], [1]))).read_bytes("requested") == 64
 
 
 def test_a_chip_declares_memory_spaces_of_its_own():

@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import perfsim
+from kernels_ref import Attention, Items, Kernel, Launch, Plan, Task, Tensor, execute
 
 FILES = Path(__file__).with_name("files")
 DECODE = {"batch": 2, "heads_q": 8, "heads_kv": 2, "seq_kv": 1024}
@@ -84,3 +86,43 @@ def test_a_sweep_opens_whole_and_draws(cli):
 def test_formulas_and_cases_still_run(cli):
     cli("claims formulas.toml")
     assert all(row["predicted_us"] for row in perfsim.validate("cases.csv", jobs=1).rows)
+
+
+def copier(source, rows, problem=Attention):
+    """A kernel that copies the first rows of a view to each sequence's output."""
+
+    def plan(problem, config, chip):
+        views = {"source": source(problem).rows(0, rows), "out": problem.out.at().rows(0, rows)}
+        task = Task(lambda core, source, out: core.store(out, core.load(source)), **views)
+        return Plan([Launch("copy", Items.grid([task], 2, 1))])
+
+    return Kernel("copier", plan, problem=problem)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fields", "at"),
+    [
+        ((1, 1), {}, {}),
+        ((3, 1), {}, {"shift": 1}),
+        ((2, 2), {}, {"pack": 2}),
+        ((2, 1), {}, {"joined": True}),
+        ((2, 1), {"shared": 2}, {}),
+        ((2, 1), {"lengths": (2, 8)}, {}),
+    ],
+)
+def test_a_constant_table_is_asked_for_the_items_sequence_and_the_views_rows(shape, fields, at):
+    table = Tensor("table", (*shape, 8, 1), "fp32", constant=lambda s, rows, _: 10 * s + rows[:, None], **fields)
+    done = execute(copier(lambda _: table.at(**at), 4), {"batch": 2, "seq_q": 4, "head_dim": 1, "dtype": "fp32"})
+    assert done.output.ravel().tolist() == [0, 1, 2, 3, 10, 11, 12, 13]
+
+
+def test_a_problem_says_what_must_be_written_and_completes_the_rest():
+    class FirstRow(Attention):
+        def must_write(self):
+            return np.arange(4)[:, None] < 1
+
+        def complete(self, out, arrays):
+            return np.where(self.must_write(), out, 7)
+
+    done = execute(copier(lambda problem: problem.q.at(), 1, FirstRow), {"batch": 2, "seq_q": 4, "dtype": "fp32"})
+    assert (done.output[:, :, 0] == done.inputs["q"][:, :, 0]).all() and (done.output[:, :, 1:] == 7).all()

@@ -1,7 +1,6 @@
 """Filling buffers from a problem's arrays, and reading outputs back."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 
@@ -14,8 +13,6 @@ from kernels_ref.ir.errors import slip
 def fill(layouts: Mapping[str, Layout], arrays: Mapping[str, Array], buffer: Buffer) -> Contents:
     """What a buffer holds at first. Memory is strict: what neither the arrays nor a kernel have written is NaN."""
     name, layout = buffer.name, layouts[buffer.name]
-    if layout.tensor.constant:
-        return Contents(partial(_constant, layout))
     if name in arrays:
         values = _pooled(layout, arrays) if layout.pooled else _fitted(arrays[name], layout.shape)
         # A cache takes the new tokens that come with it.
@@ -44,11 +41,3 @@ def _pooled(layout: Layout, arrays: Mapping[str, Array]) -> Array:
     pages = _fitted(arrays[tensor.name], (layout.pages, heads, layout.page_rows, width))
     prefixes = [arrays[f"{tensor.name}_prefix"][0, :, : tensor.shared]] * layout.copies if tensor.shared else []
     return np.concatenate([*prefixes, pages.swapaxes(0, 1).reshape(heads, -1, width)], axis=1)
-
-
-def _constant(layout: Layout, rows: Array, columns: Array) -> Array:
-    assert layout.tensor.constant
-    if not len(rows):
-        return np.zeros((0, len(columns)))
-    found = layout.tensor.constant(int(rows[0]) // layout.sequence_stride, rows % layout.head_stride, columns)
-    return np.broadcast_to(found, (len(rows), len(columns)))

@@ -10,7 +10,7 @@ from kernels_ref._frontends.tiles.recorder import Action, Flow, Message, Recorde
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.tiles import Tile
 from kernels_ref.ir import MERGE, Mark, Matmul, Vector
-from kernels_ref.ir.errors import caller, check_at_least, check_choice, slip
+from kernels_ref.ir.errors import caller, check_at_least, check_choice, integer, slip
 from kernels_ref.ir.formats import FORMATS, Array, Rounding, quantize
 
 Order = Literal["rows", "columns"]
@@ -38,8 +38,9 @@ class Core:
 
     def loop(self, blocks: Blocks, *, stages: int = 1) -> Iterator[Block]:
         """Iterate over blocks. Each load in the loop has `stages` buffers, and is issued when one frees."""
-        if not isinstance(blocks, Blocks) or blocks._slot < 0 or stages < 1:
-            raise slip("core.loop takes Blocks that the plan passed to the body, and 1 or more stages.")
+        if not isinstance(blocks, Blocks) or blocks._slot < 0:
+            raise slip("core.loop takes Blocks that the plan passed to the body.")
+        stages = integer("stages", stages, 1)
         if self._recorder:
             return self._recorder.loop(blocks, stages)
         return (Block(blocks, index) for index in range(blocks._count))
@@ -85,11 +86,13 @@ class Core:
 
     def like(self, rows: int, width: int, format: str) -> Tile:
         """A shape and format for `receive`, where no tile or view at hand has them. It holds no values."""
-        return Tile(self, (rows, width), self._known(format), "scratch", -1, "", None)
+        return Tile(
+            self, (integer("rows", rows), integer("width", width)), self._known(format), "scratch", -1, "", None
+        )
 
     def full(self, rows: int, width: int, fill: float = 0.0, *, format: str = "fp32") -> Tile:
         """A tile of one value."""
-        check_at_least(0, rows=rows, width=width)
+        rows, width = integer("rows", rows), integer("width", width)
         self._known(format)
         value = quantize(np.full((rows, width), fill), format) if self._values else None
         return self._make(self._alu(rows * width), (), (rows, width), format, value)
@@ -157,19 +160,21 @@ class Core:
     def fold(self, tile: Tile, group: int, how: Literal["sum", "max"] = "sum") -> Tile:
         """Reduce each run of `group` rows to one."""
         check_choice("reduction", how, ("sum", "max"))
-        if group < 1 or tile.rows % group:
+        if tile.rows % (group := integer("group", group, 1)):
             raise slip(f"the rows of {tile} do not divide into groups of {group}.")
         shape = (tile.rows // group, tile.width)
         return self._reduce(tile, shape, lambda x: getattr(x.reshape(-1, group, shape[1]), how)(axis=1))
 
     def repeat(self, tile: Tile, group: int) -> Tile:
         """Each row `group` times over: a broadcast, so it costs nothing."""
-        check_at_least(1, group=group)
+        group = integer("group", group, 1)
         value = np.repeat(tile._value, group, axis=0) if self._values else None
         return tile._alias((tile.rows * group, tile.width), value)
 
     def join(self, *tiles: Tile, axis: Literal[0, 1] = 1) -> Tile:
         """Tiles side by side, or with `axis=0` one below another. It only names their places."""
+        if axis not in (0, 1):
+            raise slip(f"axis is {axis!r}, but should be 0 or 1.")
         if len({tile.shape[1 - axis] for tile in tiles}) != 1:
             raise slip(f"cannot join {', '.join(map(repr, tiles))}: their other sides differ.")
         long, side = sum(tile.shape[axis] for tile in tiles), tiles[0].shape[1 - axis]
@@ -261,7 +266,7 @@ class Core:
         if not (recorder := self._recorder):
             return Transfer(loads, view._slot, ())
         check_choice("page order", order, _ORDERS)
-        check_at_least(0, max_open=max_open)
+        max_open = integer("max_open", max_open)
         indices = [recorder.index(block) if block else None for block in view._blocks]
         if recorder.folding and indices[0] and indices[0] == indices[1]:
             raise Unfoldable("one block picks both rows and columns")

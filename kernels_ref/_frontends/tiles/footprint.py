@@ -37,6 +37,8 @@ def footprint(recorder: Recorder, chip: Chip) -> Footprint:
     for start, stop, staged in recorder.passes:  # a loop's buffers are held for as long as it runs
         for number in max(staged, key=lambda own: sum(tiles[n].bytes for n in own), default=[]):
             changes += [(2 * start, tiles[number].copies, number), (2 * stop - 1, -tiles[number].copies, number)]
+        for number in (number for own in staged for number in own if last[number] >= stop):  # and some outlive it
+            changes += [(2 * stop - 1, 1, number), (2 * last[number] + (not flows[last[number]].in_place), -1, number)]
     changes.sort()
 
     homes = {space: chip.home(space) for space in chip.spaces}

@@ -64,7 +64,7 @@ class Addresses:
         return part
 
     def _access(self, view: View, first: int, down: Index | None, across: Index | None) -> ir.Access:
-        tensor, pack, share, stride, joined, whole = view._place
+        tensor, pack, share, stride, joined, whole, _ = view._place
         layout = self._layouts[tensor.name]
         table, base, entry = layout.table(tensor, joined), Affine(), Affine()
         if tensor.shape[1] > 1:

@@ -1,12 +1,13 @@
 """The operations that a body leaves behind, and the folding of its loops."""
 
+import math
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import Any, NamedTuple
 
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Unfoldable
+from kernels_ref._frontends.tiles.variables import plain_locals
 from kernels_ref.ir import Work
 
 # Two would show that iterations repeat; the third shows that the state carried between them does too.
@@ -93,11 +94,15 @@ class _Level(NamedTuple):
     staged: list[int]
 
 
-class Recorder:
-    """Collects a body's operations. If `folding`, each loop is run three times and kept once."""
+class Enough(BaseException):
+    """A recorder has all the operations that it was asked for."""
 
-    def __init__(self, folding: bool, spaces: Collection[str]) -> None:
-        self.folding, self.spaces = folding, spaces
+
+class Recorder:
+    """Collects a body's operations, or the first `most`. If `folding`, each loop is run three times and kept once."""
+
+    def __init__(self, folding: bool, spaces: Collection[str], most: float = math.inf) -> None:
+        self.folding, self.spaces, self._most = folding, spaces, most
         self.parts: list[Part] = []
         self.flows: list[Flow] = []
         self.tiles: list[Storage] = []
@@ -110,6 +115,8 @@ class Recorder:
         return len(self._levels) > 1
 
     def add(self, flow: Flow) -> None:
+        if len(self.flows) >= self._most:
+            raise Enough
         self.flows.append(flow)
         self._levels[-1].parts.append(flow.op)
 
@@ -131,29 +138,43 @@ class Recorder:
         return Index(block._blocks._slot, None, block.index)
 
     def loop(self, blocks: Blocks, stages: int) -> Iterator[Block]:
-        start, depth, outer = len(self.flows), len(self._levels), self._levels[-1].parts
+        start, finished = len(self.flows), False
         rounds: list[_Level] = []
-        states, finished = [], False
+        states = []
         try:
             for index in range(FOLDED_ITERATIONS if self.folding and blocks else blocks._count):
                 block = Block(blocks, None if self.folding else index)
                 rounds.append(_Level(block, stages, [], []))
-                self._levels[depth:] = rounds[-1:]
+                self._levels.append(rounds[-1])
                 yield block
                 if self.folding:
-                    states.append(_plain_locals())
-                    if len(self._levels) != depth + 1:
+                    states.append(plain_locals(sys._getframe(1)))
+                    if self._levels[-1] is not rounds[-1]:
                         raise Unfoldable("two loops run side by side")
+                self._end(rounds[-1])
             finished = True
         finally:  # also reached by a break
-            del self._levels[depth:]
+            if rounds:
+                self._end(rounds[-1])
             self.passes.append(Pass(start, len(self.flows), [level.staged for level in rounds]))
-            if not self.folding:
-                outer += [Repeat(blocks._slot, stages, tuple(level.parts), n) for n, level in enumerate(rounds)]
-            elif fault := _difference(rounds, states) if finished else "the body breaks out of a loop":
-                self.fault = fault
-            elif rounds:
-                outer.append(Repeat(blocks._slot, stages, tuple(rounds[0].parts)))
+            if self.folding:
+                self.fault = self.fault or (
+                    _difference(rounds, states) if finished else "the body breaks out of a loop"
+                )
+                self._levels[-1].parts.extend(Repeat(blocks._slot, stages, tuple(own.parts)) for own in rounds[:1])
+
+    def finish(self) -> None:
+        """The body has returned."""
+        if self.looping:
+            self.fault = "the body leaves a loop unfinished"
+            self._end(self._levels[1])
+
+    def _end(self, level: _Level) -> None:
+        """End an iteration, and any that began inside it and are still open, as those of a loop beside it are."""
+        while any(own is level for own in self._levels):
+            block, stages, parts, _ = self._levels.pop()
+            if block and not self.folding:
+                self._levels[-1].parts.append(Repeat(block._blocks._slot, stages, tuple(parts), block.index))
 
 
 def expanded(parts: Sequence[Part], slots: Sequence[Any]) -> list[Part]:
@@ -168,6 +189,16 @@ def expanded(parts: Sequence[Part], slots: Sequence[Any]) -> list[Part]:
     return found
 
 
+def actions(parts: Sequence[Part], slots: Sequence[Any]) -> Iterator[Action]:
+    """The operations of some parts, in the order that they run."""
+    for part in parts:
+        if not isinstance(part, Repeat):
+            yield part
+            continue
+        for _ in range(slots[part.slot]._count if part.iteration is None else 1):
+            yield from actions(part.parts, slots)
+
+
 def iterations(parts: Sequence[Part], slots: Sequence[Any]) -> int:
     """The iterations of all folded loops."""
     loops = [part for part in parts if isinstance(part, Repeat) and part.iteration is None]
@@ -179,13 +210,3 @@ def _difference(rounds: list[_Level], states: list[dict[str, object]]) -> str:
         return "a loop's iterations do different things"
     changed = [name for state in states for name in state | states[0] if state.get(name) != states[0].get(name)]
     return f"the variable '{changed[0]}' changes from one iteration to the next" if changed else ""
-
-
-def _plain_locals() -> dict[str, object]:
-    """The looping function's counters and list lengths, which would make later iterations differ."""
-    frame: FrameType | None = sys._getframe(2)
-    return {
-        name: len(value) if isinstance(value, list | dict | set) else repr(value)
-        for name, value in (frame.f_locals if frame else {}).items()
-        if isinstance(value, int | float | str | list | dict | set)
-    }

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from kernels_ref import ir
-from kernels_ref._executor.memory import Memory, Where
+from kernels_ref._executor.memory import Memory, Where, covered
 from kernels_ref._executor.run import run_items
 from kernels_ref._executor.teams import Team
 from kernels_ref._frontends.tiles.layout import Layout
@@ -31,7 +33,13 @@ class _Item:
     team: Team
 
     def load(self, view: View) -> Array:
-        return self.memory.load(*self._address(view))
+        access, where = self._address(view)
+        if constant := view._place.tensor.constant:
+            rows, columns = (np.arange(*covered(span, where)) for span in (access.rows, access.columns))
+            tile = np.zeros(view.shape, np.float32)
+            tile[: len(rows), : len(columns)] = constant(self.coordinates[0], rows, columns)
+            return tile
+        return self.memory.load(access, where)
 
     def store(self, view: View, value: Array) -> None:
         self.memory.store(*self._address(view), value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.core import Core, Values
 from kernels_ref._frontends.tiles.footprint import Footprint, copies_that_fit, footprint
-from kernels_ref._frontends.tiles.recorder import Recorder, expanded, iterations
+from kernels_ref._frontends.tiles.recorder import Enough, Recorder, actions, expanded, iterations
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.work import Task
 from kernels_ref.ir.errors import KernelError, blamed
@@ -79,18 +80,28 @@ class Studio:
         return Recorded(task, found, slots) if isinstance(found, Skeleton) else self._unrolled(task, str(found))
 
     def verified(self, tasks: Sequence[Recorded], most: float) -> list[Recorded]:
-        """Three iterations cannot show everything, so each skeleton is compared with an unrolled recording.
+        """Three iterations cannot show everything, so each skeleton is compared with unrolled recordings.
 
-        That is of its longest task with at most `most` iterations. Where they differ, its tasks are unrolled.
+        Those are of its shortest and its longest task, up to `most` operations. Where they differ, its tasks are
+        unrolled.
         """
-        longest: dict[Skeleton, tuple[int, Recorded]] = {}
-        for recorded in tasks:
-            length = iterations(recorded.skeleton.recorder.parts, recorded.slots)
-            if longest.get(recorded.skeleton, (0,))[0] < length <= most:
-                longest[recorded.skeleton] = length, recorded
-        wrong = {s for s, (_, own) in longest.items() if not own.agrees_with(self._run(own.task, folding=False))}
+        by_length: dict[Skeleton, dict[int, Recorded]] = {}
+        for own in tasks:
+            if length := iterations(own.skeleton.recorder.parts, own.slots):
+                by_length.setdefault(own.skeleton, {})[length] = own
+        samples = (found[length] for found in by_length.values() for length in {min(found), max(found)})
+        wrong = {own.skeleton for own in samples if not self._holds(own, most)}
         because = "its operations change in later iterations"
         return [self._unrolled(own.task, because) if own.skeleton in wrong else own for own in tasks]
+
+    def _holds(self, folded: Recorded, most: float) -> bool:
+        unrolled = Recorder(False, self._chip.spaces, most)
+        try:
+            run_body(folded.task, unrolled, None)
+        except Enough:
+            expected = islice(actions(folded.skeleton.recorder.parts, folded.slots), len(unrolled.flows))
+            return [flow.op for flow in unrolled.flows] == list(expected)
+        return folded.agrees_with(unrolled)
 
     def _folded(self, key: Hashable, task: Task, sealed: bool) -> Skeleton | str | None:
         """The folded recording; or the reason why there is none; or None if the body reads a sealed mask."""
@@ -99,32 +110,32 @@ class Studio:
         except KeyError:
             pass
         found: Skeleton | str | None
+        recorder = Recorder(True, self._chip.spaces)
         try:
-            recorder = self._run(task, folding=True, sealed=sealed)
-            unfinished = "the body leaves a loop unfinished" if recorder.looping else ""
-            found = unfinished or recorder.fault or Skeleton(recorder, self._chip)
+            run_body(task, recorder, None, sealed)
+            found = recorder.fault or Skeleton(recorder, self._chip)
         except Unfoldable as reason:
             found = str(reason)
+        except KernelError as error:  # if it is a slip, the unrolled recording will meet it too
+            if not (recorder.passes or recorder.looping):
+                raise
+            found = f"the body fails on a loop that is cut short ({error})"
         except _MaskRead:
             found = None
         self._skeletons[key] = found
         return found
 
     def _unrolled(self, task: Task, because: str) -> Recorded:
-        recorder = Recorder(False, self._chip.spaces)
-        slots = run_body(task, recorder, None)
-        self._unrolled_ops += len(recorder.flows)
-        if self._unrolled_ops > MAX_UNROLLED_OPS:
+        recorder = Recorder(False, self._chip.spaces, MAX_UNROLLED_OPS - self._unrolled_ops)
+        try:
+            slots = run_body(task, recorder, None)
+        except Enough:
             raise Refusal(
                 f"This kernel's loops cannot be folded, because {because}, and unrolled they exceed the limit of "
                 f"{MAX_UNROLLED_OPS:,} operations. Make each iteration the same, or use a smaller shape."
-            )
+            ) from None
+        self._unrolled_ops += len(recorder.flows)
         return Recorded(task, Skeleton(recorder, self._chip, because), slots)
-
-    def _run(self, task: Task, folding: bool, sealed: bool = False) -> Recorder:
-        recorder = Recorder(folding, self._chip.spaces)
-        run_body(task, recorder, None, sealed)
-        return recorder
 
 
 def needs(task: Task, chip: Chip) -> Footprint:
@@ -148,6 +159,8 @@ def run_body(task: Task, recorder: Recorder | None, values: Values | None, seale
         if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
             raise KernelError(f"{source_of(task.body)}: {error}. Match the Task's arguments to the body's.") from None
         raise blamed(error) from error
+    if recorder:
+        recorder.finish()
     return slots
 
 

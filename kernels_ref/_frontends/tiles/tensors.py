@@ -5,14 +5,16 @@ every task whose arguments differ just in where they point and how long they run
 unless the body looks inside one.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from types import EllipsisType
 from typing import NamedTuple, get_args
 
 import numpy as np
 
-from kernels_ref.ir.errors import check_at_least, check_choice, slip
+from kernels_ref.ir.errors import caller, check_choice, integer, slip
 from kernels_ref.ir.formats import FORMATS, Array
 from kernels_ref.ir.memory import Role
 
@@ -50,7 +52,13 @@ class Tensor:
         check_choice("role", self.role, get_args(Role))
         if len(self.shape) != 4 or min(self.shape) < 0:
             raise slip(f"'{self.name}' has shape {self.shape}, but needs [sequences, heads, rows, width].")
-        check_at_least(0, shared=self.shared, page_size=self.page_size or 0)
+        counts = {
+            "shape": tuple([integer("an axis", size) for size in self.shape]),
+            "lengths": None if self.lengths is None else tuple([integer("a length", own) for own in self.lengths]),
+            "page_size": self.page_size and integer("page_size", self.page_size),
+            "shared": integer("shared", self.shared),
+        }
+        vars(self).update(counts)
         if self.lengths and (len(self.lengths) != self.shape[0] or max(self.lengths) > self.shape[2]):
             raise slip(f"'{self.name}' needs {self.shape[0]} lengths of at most {self.shape[2]}, one a sequence.")
 
@@ -89,11 +97,11 @@ class Tensor:
         defaults to it. `joined` runs the tokens of all sequences together. `whole` moves padding too.
         """
         sequences, _, rows, width = self.shape
-        check_at_least(1, pack=pack, share=share)
-        if shift < 0 and shift <= -sequences:
-            raise slip(f"shift is {shift}, which is out of bounds: '{self.name}' has {sequences} sequences. Raise it.")
+        pack, share = integer("pack", pack, 1), integer("share", share, 1)
+        stride = pack if stride is None else integer("stride", stride, -math.inf)
+        shift, offset = integer("shift", shift, -math.inf), integer("offset", offset, -math.inf)
         tokens = sum(self.lengths or (rows,) * sequences) if joined else rows
-        place = Place(self, pack, share, pack if stride is None else stride, joined, whole)
+        place = Place(self, pack, share, stride, joined, whole, caller() if min(shift, offset) < 0 else "")
         return View(place, (shift, offset), Extent(0, tokens * pack, tokens * pack), Extent(0, width, width))
 
 
@@ -106,6 +114,8 @@ class Place(NamedTuple):
     stride: int
     joined: bool
     whole: bool
+    line: str
+    """Where it was made, if it reaches back. Whether that goes too far depends on the items."""
 
 
 class Extent(NamedTuple):
@@ -116,11 +126,13 @@ class Extent(NamedTuple):
     tile: int
 
     def part(self, start: int, count: int, tile: int | None, what: str) -> "Extent":
+        start, count = integer("start", start, -math.inf), integer("count", count, -math.inf)
+        tile = count if tile is None else integer("tile", tile)
         if start < 0 or count < 0 or start + count > self.real:
             raise slip(f"{what} {start} to {start + count} are out of bounds: there are {self.real}. Clip them.")
-        if tile is not None and tile < count:
+        if tile < count:
             raise slip(f"{count} {what} do not fit a tile of {tile}. Enlarge the tile.")
-        return Extent(self.start + start, count, count if tile is None else tile)
+        return Extent(self.start + start, count, tile)
 
 
 class View:
@@ -156,13 +168,13 @@ class View:
         across = self._across.part(start, count, tile, f"columns of '{self.name}'")
         return View(self._place, self._shift, self._down, across)
 
-    def __getitem__(self, index: "Block | tuple[slice | Block, slice | Block]") -> "View":
+    def __getitem__(self, index: "Block | tuple[slice | EllipsisType | Block, slice | EllipsisType | Block]") -> "View":
         given = index if isinstance(index, tuple) else (index, slice(None))
         blocks = list(self._blocks)
         for axis, part in enumerate(given):
             if axis < 2 and isinstance(part, Block) and blocks[axis] is None:
                 blocks[axis] = part
-            elif not isinstance(part, slice) or part != slice(None):
+            elif part is not ... and not (isinstance(part, slice) and part == slice(None)):
                 raise slip(f"'{self.name}' takes one block of core.loop on an axis, as in k[block] or out[:, block].")
         return View(self._place, self._shift, self._down, self._across, self._slot, (blocks[0], blocks[1]))
 
@@ -191,8 +203,7 @@ class Blocks:
     __slots__ = ("_count", "_slot", "_start", "_stop", "size")
 
     def __init__(self, start: int, stop: int, size: int) -> None:
-        if size < 1 or start < 0:
-            raise slip(f"blocks of {size} from {start} make no sense. The size must be 1 or more, the start 0 or more.")
+        start, stop, size = integer("start", start), integer("stop", stop, -math.inf), integer("size", size, 1)
         self._start, self._stop, self.size = start, max(start, stop), size
         self._count = -(-(self._stop - start) // size)
         self._slot = -1
@@ -252,4 +263,4 @@ class Peer:
     __slots__ = ("_rank", "_slot")
 
     def __init__(self, rank: int) -> None:
-        self._rank, self._slot = rank, -1
+        self._rank, self._slot = integer("rank", rank, -math.inf), -1

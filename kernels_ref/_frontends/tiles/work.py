@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwspecs.support.errors import Refusal
-from kernels_ref.ir.errors import check_at_least, slip
+from kernels_ref.ir.errors import integer, slip
 from kernels_ref.ir.formats import Array
 
 MAX_ITEMS = 2**23
@@ -128,8 +128,11 @@ class Launch:
     """Queued items start this many at a time, each on its own core."""
 
     def __post_init__(self) -> None:
-        check_at_least(0, cores=self.cores or 0, resident=self.resident or 0, columns=self.columns or 0)
-        check_at_least(1, cluster=self.cluster)
+        counts = {name: getattr(self, name) for name in ("cores", "resident", "columns")}
+        vars(self).update({name: integer(name, value) for name, value in counts.items() if value})
+        vars(self).update(cluster=integer("cluster", self.cluster, 1))
+        if self.buffers is not None:
+            vars(self).update(buffers={name: Buffer(*own) for name, own in self.buffers.items()})
         if self.cluster > 1 and (len(self.items) % self.cluster or self.items.core is not None):
             raise slip(f"clusters of {self.cluster} need queued items in a multiple of that, not {len(self.items)}.")
 
