@@ -7,13 +7,15 @@ import numpy as np
 
 from kernels_ref.ir import Array
 from perfsim._folding.budget import Budget
-from perfsim._folding.sweep import find_tracks, sweep, unbroken
+from perfsim._folding.sweep import laps_left, sweep
 from perfsim._folding.windows import apart, backlog, lasting, unseen
 from perfsim._model.rules.state import NONE
 from perfsim._model.run import Process, Run
 
 # The iterations of the mean seat in the shortest window.
 _LAPS = 8
+# A sweep has no time in it, so its misses may be this many tolerances from those of the windows.
+_SURPRISE = 5
 
 
 class Look(NamedTuple):
@@ -114,36 +116,35 @@ def _doubt(run: Run, leap: Leap, other: Window) -> None:
 
 def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budget) -> Leap | None:
     """Move every running seat on by what it does in one and the same time, if that is worth while."""
-    m, assembly = run.machine, run.recording.assembly
+    m = run.machine
     live: Any = m.seats
-    seats, ring, depth = live[running], assembly.ring, assembly.depth
-    loops = np.asarray(assembly.code.instructions)[seats["loop"]]
+    seats = live[running]
     rates = _steady_rates(seats["loop"], first.rates, second.rates)
     if (teams := _talking_teams(run, seats, rates)) is None:
         return None
-
-    frames = np.asarray(m.frames).reshape(-1, depth)
-    cursors = len(m.pending) + seats["number"]
-    at = frames[cursors, loops["level"]]
-    tracks, trips = find_tracks(run, seats), np.asarray(m.code.values)[seats["values"] + loops["trips"]]
     # One more window has to fit, to check the leap by.
-    left = np.minimum(trips - at, unbroken(run, tracks, len(seats))) - 1 - 1.5 * second.laps
+    left = laps_left(run, seats) - 1 - 1.5 * second.laps
     seen, gain = first.cycles + second.cycles, run.recording.steps / max(1, budget.steps)
-    if (cycles := min(float((left / rates).min()), gain * seen)) < seen:
+    if (most := min(float((left / rates).min()), gain * seen)) < seen:
         return None
-    cycles = np.floor(cycles * (usual := np.median(rates))) / usual
-    laps = np.rint(cycles * rates).astype(np.int64)[teams]
 
-    reads = sweep(run, seats, tracks, laps)
-    run.tally[seats["item"], 1:] += reads.reshape(len(seats), -1)
-    pending = seats["number"][:, None] * ring + np.arange(ring)
-    frames[np.column_stack([pending, cursors]), loops["level"][:, None]] += laps[:, None]
+    # Data further on may have left the caches, or come into them, and that would change the pace. So the leap is
+    # made in parts that double, for as long as they miss as often as the windows did.
+    usual, laps, expected = np.median(rates), np.zeros(len(seats), np.int64), _shares(second)[-1]
+    reach, surprise, agrees = 0.0, 0.0, True
+    while reach < most and agrees:
+        reach = min(most, max(seen, 2 * reach)) if run.chip.caches else most
+        cycles = np.floor(reach * usual) / usual
+        reads = sweep(run, seats, more := np.rint(cycles * rates).astype(np.int64)[teams] - laps)
+        laps += more
+        asked, missed = reads.sum(axis=(0, 1))[[0, -1]]
+        surprise += missed - asked * expected
+        agrees = bool(apart(missed, asked * expected) <= _SURPRISE * budget.tolerance)
+
     live["began"][live["item"] != NONE] -= cycles
     run.skipped.cycles[np.unique(live["queue"][live["item"] != NONE])] += cycles
-    # The caches may have missed more or less often than in the windows, which would have changed the pace.
-    asked, missed = reads.sum(axis=(0, 1))[[0, -1]]
-    surprise = abs(missed - asked * _shares(second)[-1]) * np.asarray(m.levels)["cycles"][-1]
-    run.skipped.doubt += float(np.abs(laps / rates - cycles).mean() + surprise + unseen(budget) * cycles)
+    rounding, unpaced = np.abs(laps / rates - cycles).mean(), abs(surprise) * np.asarray(m.levels)["cycles"][-1]
+    run.skipped.doubt += float(rounding + unpaced + unseen(budget) * cycles)
     return Leap(second.rates, cycles)
 
 

@@ -11,7 +11,7 @@ from perfsim._model.caches import fading
 from perfsim._model.compiling import compiled
 from perfsim._model.rules.addresses import missing
 from perfsim._model.rules.cache import arrive
-from perfsim._model.rules.records import record, rows
+from perfsim._model.rules.records import only, record, rows
 from perfsim._model.rules.seats import has_room
 from perfsim._model.rules.state import NONE, Machine
 from perfsim._model.run import Run
@@ -41,33 +41,24 @@ class Track:
     missed: float
 
 
-def find_tracks(run: Run, seats: Any) -> Any:
-    """A `Track` for each move in each seat's loop, from where its cursor is."""
-    m, code = run.machine, np.asarray(run.machine.code.instructions)
-    found = []
-    for loop in np.unique(seats["loop"]).tolist():
-        chosen = np.flatnonzero(seats["loop"] == loop)
-        for step in code[loop + 1 : code["jump"][loop] - 1]:
-            for move in range(step["loads"], step["end_moves"]):
-                fields = _first_tiles(m, move, seats[chosen], code["level"][loop])
-                found.append(rows(Track, len(chosen), seat=chosen, loads=move < step["stores"], **fields))
-    return np.concatenate(found) if found else rows(Track, 0)
-
-
-def unbroken(run: Run, tracks: Any, seats: int) -> Array:
-    """For each seat, the iterations until a track leaves its run of a table. Other data may miss at another rate."""
-    code, found = run.machine.code, np.full(seats, np.inf)
+def laps_left(run: Run, seats: Any) -> Array:
+    """For each seat, the iterations until its loop ends, or a track leaves its run of a table for other data."""
+    m, code, tracks = run.machine, run.machine.code, _tracks(run, seats)
+    loops = np.asarray(code.instructions)[seats["loop"]]
+    trips = np.asarray(code.values)[seats["values"] + loops["trips"]]
+    found = (trips - _frames(m)[len(m.pending) + seats["number"], loops["level"]]).astype(float)
     for number in np.unique(tracks["move"][tracks["down"] > 0]):
         move, own = np.asarray(code.moves)[number], tracks[tracks["move"] == number]
         starts = np.append(code.starts[move["first_run"] : move["end_runs"]], np.inf)
         position = own["entry"] + own["top"] // move["ways"]
         rows_left = (starts[np.searchsorted(starts, position, side="right")] - position) * move["ways"]
         np.minimum.at(found, own["seat"], rows_left / own["down"])
-    return found
+    return np.asarray(found)
 
 
-def sweep(run: Run, seats: Any, tracks: Any, laps: Array) -> Array:
-    """Take some seats through `laps` iterations of their tracks. Returns their reads: [seats, buffers, levels]."""
+def sweep(run: Run, seats: Any, laps: Array) -> Array:
+    """Move some seats on by `laps` iterations. Returns what they read in those: [seats, buffers, levels]."""
+    m, tracks, ring = run.machine, _tracks(run, seats), run.recording.assembly.ring
     tracks["count"], reads = laps[tracks["seat"]], np.zeros((len(seats), *run.skipped.reads.shape))
     np.add.at(reads[..., 0], (tracks["seat"], tracks["buffer"]), tracks["loads"] * tracks["bytes"] * tracks["count"])
     first = 0
@@ -80,7 +71,28 @@ def sweep(run: Run, seats: Any, tracks: Any, laps: Array) -> Array:
         # A level sees only what the one before it has missed.
         before, found = reads[..., level - 1 : level + 1].sum(axis=0).T
         reads[..., level] *= np.minimum(1, before / np.maximum(found, 1))
+    run.tally[seats["item"], 1:] += reads.reshape(len(seats), -1)
+    frames = np.column_stack([seats["number"][:, None] * ring + np.arange(ring), len(m.pending) + seats["number"]])
+    _frames(m)[frames, np.asarray(m.code.instructions)["level"][seats["loop"]][:, None]] += laps[:, None]
     return reads
+
+
+def _tracks(run: Run, seats: Any) -> Any:
+    """A `Track` for each move in each seat's loop, from where its cursor is."""
+    m, code = run.machine, np.asarray(run.machine.code.instructions)
+    found = []
+    for loop in np.unique(seats["loop"]).tolist():
+        chosen = np.flatnonzero(seats["loop"] == loop)
+        for step in code[loop + 1 : code["jump"][loop] - 1]:
+            for move in range(step["loads"], step["end_moves"]):
+                fields = _first_tiles(m, move, seats[chosen], code["level"][loop])
+                found.append(rows(Track, len(chosen), seat=chosen, loads=move < step["stores"], **fields))
+    return np.concatenate(found) if found else rows(Track, 0)
+
+
+def _frames(m: Machine) -> Array:
+    """The loop indices of each pending step, and then of each seat's cursor."""
+    return np.asarray(m.frames).reshape(-1, only(m.figures, "depth"))
 
 
 def _first_tiles(m: Machine, number: int, seats: Any, level: int) -> dict[str, Any]:
@@ -89,7 +101,7 @@ def _first_tiles(m: Machine, number: int, seats: Any, level: int) -> dict[str, A
     values = np.asarray(m.code.values)[(seats["values"] + move["values"])[:, None] + np.arange(6)]
     coordinates = np.asarray(m.code.coordinates).reshape(-1, figures["coordinates"])[seats["item"]]
     slopes = np.asarray(m.code.slopes)[move["slopes"] :][: 2 * figures["coordinates"]].reshape(2, -1)
-    frames = np.asarray(m.frames).reshape(-1, figures["depth"])[len(m.pending) + seats["number"]]
+    frames = _frames(m)[len(m.pending) + seats["number"]]
     fields: dict[str, Any] = {"move": number, "buffer": move["buffer"]}
     fields["base"], fields["entry"] = values[:, [BASE, ENTRY]].T + slopes @ coordinates.T
     sides = []
