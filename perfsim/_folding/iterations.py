@@ -7,7 +7,7 @@ import numpy as np
 
 from kernels_ref.ir import Array
 from perfsim._folding.budget import Budget
-from perfsim._folding.sweep import laps_left, sweep
+from perfsim._folding.sweep import Sweep
 from perfsim._folding.windows import apart, backlog, lasting, unseen
 from perfsim._model.rules.state import NONE
 from perfsim._model.run import Process, Run
@@ -122,8 +122,9 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
     rates = _steady_rates(seats["loop"], first.rates, second.rates)
     if (teams := _talking_teams(run, seats, rates)) is None:
         return None
+    sweep = Sweep(run, seats)
     # One more window has to fit, to check the leap by.
-    left = laps_left(run, seats) - 1 - 1.5 * second.laps
+    left = sweep.laps_left() - 1 - 1.5 * second.laps
     seen, gain = first.cycles + second.cycles, run.recording.steps / max(1, budget.steps)
     if (most := min(float((left / rates).min()), gain * seen)) < seen:
         return None
@@ -135,7 +136,7 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
     while reach < most and agrees:
         reach = min(most, max(seen, 2 * reach)) if run.chip.caches else most
         cycles = np.floor(reach * usual) / usual
-        reads = sweep(run, seats, more := np.rint(cycles * rates).astype(np.int64)[teams] - laps)
+        reads = sweep.advance(more := np.rint(cycles * rates).astype(np.int64)[teams] - laps)
         laps += more
         asked, missed = reads.sum(axis=(0, 1))[[0, -1]]
         surprise += missed - asked * expected

@@ -59,8 +59,8 @@ class Makeup:
 
         self.first_loads: dict[int, Sums] = {}
         """For each buffer that a cache may see twice."""
-        for name, size in recording.counts.read.items() if run.chip.caches else ():
-            if (first := first_loads(launch, name, order)).sum() < size - 0.5:
+        for name, first in first_loads(launch, order).items() if run.chip.caches else ():
+            if first.sum() < recording.counts.read[name] - 0.5:
                 self.first_loads[recording.buffers[name]] = Sums(first)
         self.work, self.steps = Sums(run.point.cycles[self.task]), Sums(recording.task_steps[self.task])
         self._unlooped, self.moved = Sums(run.point.unlooped[self.task]), Sums(self._moved[self.task])
@@ -109,9 +109,10 @@ class Makeup:
         """By buffer: the bytes that later items become the first to load, if a stretch goes after those `gone`."""
         kept, names, found = ~gone[self.order], list(self._recording.buffers), {}
         kept[slice(*stretch)] = False
+        loads = first_loads(self._recording.launch, self.order[kept]) if self.first_loads else {}
         for buffer, own in self.first_loads.items():
             first = np.zeros(len(self))
-            first[kept] = first_loads(self._recording.launch, names[buffer], self.order[kept])
+            first[kept] = loads[names[buffer]]
             found[buffer] = Sums(first - np.diff(own.before))
         return found
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from perfsim._model.rules.records import only, record, rows
 from perfsim._model.rules.seats import has_room
 from perfsim._model.rules.state import NONE, Machine
 from perfsim._model.run import Run
+
+# Each edge of a track's tile, and the step by which it moves.
+_EDGES = {"top": "down", "bottom": "down", "left": "across", "right": "across"}
 
 
 @record
@@ -41,40 +45,65 @@ class Track:
     missed: float
 
 
-def laps_left(run: Run, seats: Any) -> Array:
-    """For each seat, the iterations until its loop ends, or a track leaves its run of a table for other data."""
-    m, code, tracks = run.machine, run.machine.code, _tracks(run, seats)
-    loops = np.asarray(code.instructions)[seats["loop"]]
-    trips = np.asarray(code.values)[seats["values"] + loops["trips"]]
-    found = (trips - _frames(m)[len(m.pending) + seats["number"], loops["level"]]).astype(float)
-    for number in np.unique(tracks["move"][tracks["down"] > 0]):
-        move, own = np.asarray(code.moves)[number], tracks[tracks["move"] == number]
-        starts = np.append(code.starts[move["first_run"] : move["end_runs"]], np.inf)
-        position = own["entry"] + own["top"] // move["ways"]
-        rows_left = (starts[np.searchsorted(starts, position, side="right")] - position) * move["ways"]
-        np.minimum.at(found, own["seat"], rows_left / own["down"])
-    return np.asarray(found)
+class Sweep:
+    """The loops that some seats are in, to be gone through in one or more parts."""
 
+    def __init__(self, run: Run, seats: Any) -> None:
+        self._run, self._seats, self._tracks = run, seats, _tracks(run, seats)
+        self._loops = np.asarray(run.machine.code.instructions)[seats["loop"]]
 
-def sweep(run: Run, seats: Any, laps: Array) -> Array:
-    """Move some seats on by `laps` iterations. Returns what they read in those: [seats, buffers, levels]."""
-    m, tracks, ring = run.machine, _tracks(run, seats), run.recording.assembly.ring
-    tracks["count"], reads = laps[tracks["seat"]], np.zeros((len(seats), *run.skipped.reads.shape))
-    np.add.at(reads[..., 0], (tracks["seat"], tracks["buffer"]), tracks["loads"] * tracks["bytes"] * tracks["count"])
-    first = 0
-    for level, cache in enumerate(run.chip.caches.values() if len(tracks) else (), 1):
-        tracks["copy"] = first + seats["core"][tracks["seat"]] % cache.domains
-        first += cache.domains
-        own = _merged(tracks, fading(cache)[0])
-        missed = _misses(run, own, cache.capacity)
-        np.add.at(reads[..., level], (own["seat"], own["buffer"]), own["loads"] * own["bytes"] * missed)
-        # A level sees only what the one before it has missed.
-        before, found = reads[..., level - 1 : level + 1].sum(axis=0).T
-        reads[..., level] *= np.minimum(1, before / np.maximum(found, 1))
-    run.tally[seats["item"], 1:] += reads.reshape(len(seats), -1)
-    frames = np.column_stack([seats["number"][:, None] * ring + np.arange(ring), len(m.pending) + seats["number"]])
-    _frames(m)[frames, np.asarray(m.code.instructions)["level"][seats["loop"]][:, None]] += laps[:, None]
-    return reads
+    def laps_left(self) -> Array:
+        """For each seat, the iterations until its loop ends, or a track leaves its run of a table for other data."""
+        m, seats, tracks = self._run.machine, self._seats, self._tracks
+        trips = np.asarray(m.code.values)[seats["values"] + self._loops["trips"]]
+        found = (trips - _frames(m)[len(m.pending) + seats["number"], self._loops["level"]]).astype(float)
+        for number in np.unique(tracks["move"][tracks["down"] > 0]):
+            move, own = np.asarray(m.code.moves)[number], tracks[tracks["move"] == number]
+            starts = np.append(m.code.starts[move["first_run"] : move["end_runs"]], np.inf)
+            position = own["entry"] + own["top"] // move["ways"]
+            rows_left = (starts[np.searchsorted(starts, position, side="right")] - position) * move["ways"]
+            np.minimum.at(found, own["seat"], rows_left / own["down"])
+        return np.asarray(found)
+
+    def advance(self, laps: Array) -> Array:
+        """Move each seat on by its `laps`. Returns what they read in those: [seats, buffers, levels]."""
+        run, seats, tracks = self._run, self._seats, self._tracks
+        tracks["count"] = count = laps[tracks["seat"]]
+        reads = self._reads()
+        run.tally[seats["item"], 1:] += reads.reshape(len(seats), -1)
+        for edge, step in _EDGES.items():
+            tracks[edge] += count * tracks[step]
+        m, ring, numbers = run.machine, run.recording.assembly.ring, seats["number"]
+        frames = np.column_stack([numbers[:, None] * ring + np.arange(ring), len(m.pending) + numbers])
+        _frames(m)[frames, self._loops["level"][:, None]] += laps[:, None]
+        return reads
+
+    def _reads(self) -> Array:
+        run, tracks = self._run, self._tracks
+        reads = np.zeros((len(self._seats), *run.skipped.reads.shape))
+        asked = tracks["loads"] * tracks["bytes"] * tracks["count"]
+        np.add.at(reads[..., 0], (tracks["seat"], tracks["buffer"]), asked)
+        first = 0
+        for level, cache in enumerate(run.chip.caches.values() if len(tracks) else (), 1):
+            tracks["copy"] = first + self._seats["core"][tracks["seat"]] % cache.domains
+            first += cache.domains
+            own = _merged(tracks, self._ways, fading(cache)[0])
+            missed = _misses(run, own, cache.capacity)
+            np.add.at(reads[..., level], (own["seat"], own["buffer"]), own["loads"] * own["bytes"] * missed)
+            # A level sees only what the one before it has missed.
+            before, found = reads[..., level - 1 : level + 1].sum(axis=0).T
+            reads[..., level] *= np.minimum(1, before / np.maximum(found, 1))
+        return reads
+
+    @cached_property
+    def _ways(self) -> Array:
+        """A number for each track, the same for those that go through the same tiles."""
+        tracks = self._tracks
+        way = [tracks[edge] - _along(tracks) * tracks[step] for edge, step in _EDGES.items()]
+        way += [tracks[name] for name in ("buffer", "loads", "down", "base", "entry")]
+        order, numbers = np.lexsort(way), np.zeros(len(tracks), np.int64)
+        numbers[order[1:]] = np.cumsum(np.diff(np.array(way)[:, order]).any(axis=0))
+        return numbers
 
 
 def _tracks(run: Run, seats: Any) -> Any:
@@ -116,20 +145,21 @@ def _first_tiles(m: Machine, number: int, seats: Any, level: int) -> dict[str, A
     return fields | {"bytes": sides[0] * row_bytes(sides[1], move["bits"], move["blocked"], move["extra"])}
 
 
-def _merged(tracks: Any, sure: float) -> Any:
+def _along(tracks: Any) -> Array:
+    """How many tiles each track is from the start of its way."""
+    place = np.where(tracks["down"], tracks["top"], tracks["left"] * (tracks["across"] > 0))
+    return np.asarray(place // np.maximum(tracks["down"] + tracks["across"], 1))
+
+
+def _merged(tracks: Any, ways: Array, sure: float) -> Any:
     """Tracks that follow each other so closely that the one behind is sure to hit are gone through as one."""
-    step = np.maximum(tracks["down"] + tracks["across"], 1)
-    along = np.where(tracks["down"], tracks["top"], tracks["left"] * (tracks["across"] > 0)) // step
-    moved = {"top": "down", "bottom": "down", "left": "across", "right": "across"}
-    way = [tracks[name] - along * tracks[by] for name, by in moved.items()]
-    way += [tracks[name] for name in ("buffer", "loads", "down", "base", "entry", "copy")]
-    order = np.lexsort((along, *way))
-    tracks, along, way = tracks[order], along[order], list(np.array(way)[:, order])
-    lap_bytes = np.bincount(tracks["copy"], tracks["bytes"])[tracks["copy"]]
-    follows = ~np.diff(way).any(axis=0) & ((np.diff(along) + 1) * lap_bytes[1:] <= sure)
+    along, ways = _along(tracks), ways + tracks["copy"] * len(tracks)
+    order = np.lexsort((along, ways))
+    along, lap_bytes = along[order], np.bincount(tracks["copy"], tracks["bytes"])[tracks["copy"][order]]
+    follows = (np.diff(ways[order]) == 0) & ((np.diff(along) + 1) * lap_bytes[1:] <= sure)
     starts = np.flatnonzero(np.append(True, ~follows))
-    merged = tracks[starts]
-    merged["count"] = np.maximum.reduceat(along + tracks["count"], starts) - along[starts]
+    merged = tracks[order[starts]]
+    merged["count"] = np.maximum.reduceat(along + tracks["count"][order], starts) - along[starts]
     return merged
 
 
