@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from hwspecs.support.errors import InputError, shown
 
-_QUANTITY = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(.*?)\s*", re.ASCII)
+_QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)(.*)", re.ASCII)
 _DECIMAL = {"": 1.0, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _PREFIXES = _DECIMAL | {"Ki": 2.0**10, "Mi": 2.0**20, "Gi": 2.0**30, "Ti": 2.0**40}
 _SMALLEST, _LARGEST = 1e-15, 1e21
@@ -25,7 +25,7 @@ class Dimension:
 
     def parse(self, value: object) -> float:
         """The value of text such as "288 GB/s" in base units. A bare number is refused."""
-        match = _QUANTITY.fullmatch(value) if isinstance(value, str) and len(value) < 100 else None
+        match = _QUANTITY.fullmatch(" ".join(value.split())) if isinstance(value, str) and len(value) < 100 else None
         scale = self._scale(match[2]) if match else None
         if match is None or scale is None:
             raise InputError(

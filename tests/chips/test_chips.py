@@ -45,6 +45,10 @@ def test_gb_is_not_gib():
     assert (SIZE.parse("1 GB"), SIZE.parse("1 GiB"), BANDWIDTH.parse("288GB/s")) == (1e9, 2**30, 288e9)
 
 
+def test_a_quantity_may_be_pasted_with_any_kind_of_space():
+    assert SIZE.parse("\t12\N{NO-BREAK SPACE}GiB ") == SIZE.parse("12\N{THIN SPACE}GiB") == 12 * 2**30
+
+
 @given(st.text(max_size=30) | st.from_regex(r"\d{1,30}(\.\d+)?(e-?\d{1,3})? ?[kMGTu]?i?[Bbs](/s)?", fullmatch=True))
 def test_any_text_is_a_quantity_or_a_clear_error(text):
     for dimension in (SIZE, BANDWIDTH, DURATION):

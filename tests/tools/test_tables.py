@@ -59,6 +59,11 @@ def test_a_bad_row_is_named_and_the_rest_go_on(row, message, tmp_path):
     assert message in found[1][2] and found[0][0] == found[2][0] > 0
 
 
+def test_letter_case_does_not_split_a_suite(tmp_path):
+    (path := tmp_path / "cases.csv").write_text("kernel,hardware\nflash,h100\nFLASH,H100\nMine.py,h100\n")
+    assert [case.suite for case in read_cases(path).rows] == ["flash on h100", "flash on h100", "Mine.py on h100"]
+
+
 def test_an_unclosed_quote_is_refused(tmp_path):
     with pytest.raises(perfsim.InputError, match="row 2: a quote is never closed"):
         outcome(b'kernel,seq_kv,notes\nflash,64,"oops\nflash,128,fine\n', tmp_path)

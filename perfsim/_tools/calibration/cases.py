@@ -83,7 +83,7 @@ def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, har
     kernel, hardware = cells.get("kernel") or kernel or "", cells.get("hardware") or hardware
     if not kernel:
         faults.append("its kernel is empty. Name one.")
-    suite = cells.get("suite") or f"{kernel} on {hardware or 'its home chip'}"
+    suite = cells.get("suite") or f"{_label(kernel)} on {_label(hardware or 'its home chip')}"
     workload = {name: cells[name] for name in _FIELDS if cells.get(name)}
     where, kernel, hardware = (
         f"{path.name}, row {row.number}",
@@ -91,6 +91,11 @@ def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, har
         hardware and beside(path, hardware),
     )
     return Measured(where, cells, suite, kernel, hardware, workload, config, time, faults[0] if faults else "")
+
+
+def _label(name: str) -> str:
+    """A built-in name is the same in any letter case, and a file's is not."""
+    return name if Path(name).suffix else name.lower()
 
 
 def _time(cell: str) -> float | None:
