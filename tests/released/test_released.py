@@ -35,8 +35,9 @@ def test_a_result_opens_whole_and_draws(name, cli):
 
 @pytest.mark.parametrize(("kernel", "result"), [("alibi.py:ALIBI", "alibi.json"), ("relay.py", "relay.json")])
 def test_a_kernel_file_gives_what_it_gave(kernel, result):
+    """Under the profile that shipped then, since constants are fitted again from time to time."""
     then = perfsim.Result.load(result)
-    now = perfsim.simulate(kernel, then.hardware, then.workload, check=True)
+    now = perfsim.simulate(kernel, then.hardware, then.workload, check=True, profile="shipped.toml")
     assert now.check["passed"]
     for name in ("traffic", "flops_issued", "reduction_rounds", "reduction_messages", "scratch_bytes", "basis"):
         assert getattr(now, name) == getattr(then, name)
