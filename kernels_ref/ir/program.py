@@ -65,6 +65,8 @@ class Send:
     ranks: tuple[Affine, ...]
     bytes: int
     line: str = field(default="", compare=False)
+    room: int = 0
+    """It waits while a receiver has this many of the sender's messages unread; with 0, never."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -119,8 +119,7 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
     m = run.machine
     live: Any = m.seats
     seats = live[running]
-    rates = _steady_rates(seats["loop"], first.rates, second.rates)
-    if (teams := _talking_teams(run, seats, rates)) is None:
+    if (rates := _in_step(run, seats, _steady_rates(seats["loop"], first.rates, second.rates))) is None:
         return None
     sweep = Sweep(run, seats)
     # One more window has to fit, to check the leap by.
@@ -136,7 +135,7 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
     while reach < most and agrees:
         reach = min(most, max(seen, 2 * reach)) if run.chip.caches else most
         cycles = np.floor(reach * usual) / usual
-        reads = sweep.advance(more := np.rint(cycles * rates).astype(np.int64)[teams] - laps)
+        reads = sweep.advance(more := np.rint(cycles * rates).astype(np.int64) - laps)
         laps += more
         asked, missed = reads.sum(axis=(0, 1))[[0, -1]]
         surprise += missed - asked * expected
@@ -156,18 +155,20 @@ def _steady_rates(loops: Array, first: Array, second: Array) -> Array:
     return np.asarray((means[0] + means[1]) / 2 + lasting(first - means[0], second - means[1]))
 
 
-def _talking_teams(run: Run, seats: Any, rates: Array) -> Array | None:
-    """For each seat, the one whose leap it takes: seats that exchange messages in their loops must keep in step.
+def _in_step(run: Run, seats: Any, rates: Array) -> Array | None:
+    """The rates, with one for each team that exchanges messages in its loops, as those seats have to leap together.
 
-    None if they cannot, because one of them is elsewhere or goes at another pace.
+    None if they cannot, because one of them is elsewhere, or a sender that never waits goes at another pace.
     """
-    own, teams = np.arange(len(seats)), run.recording.launch.teams
-    code = np.asarray(run.recording.assembly.code.instructions)
-    messages = np.cumsum(code["end_messages"] - code["receives"])
-    talking = np.flatnonzero(messages[code["jump"][seats["loop"]] - 1] > messages[seats["loop"]])
+    teams, code = run.recording.launch.teams, run.recording.assembly.code
+    instructions, loops = np.asarray(code.instructions), seats["loop"]
+    messages = np.cumsum(instructions["end_messages"] - instructions["receives"])
+    talking = np.flatnonzero(messages[instructions["jump"][loops] - 1] > messages[loops])
     if teams is None or not len(talking):
-        return own
-    names, first, group, sizes = np.unique(teams.team[seats["item"][talking]], True, True, True)
-    own[talking] = talking[first][group]
+        return rates
+    names, group, sizes = np.unique(teams.team[seats["item"][talking]], return_inverse=True, return_counts=True)
+    together = rates.copy()
+    together[talking] = (np.bincount(group, rates[talking]) / sizes)[group]
+    tied = all(send.room for own, _ in run.recording.sections() if own.scope for s in own.steps for send in s.sends)
     whole = (np.bincount(teams.team)[names] == sizes).all()
-    return own if whole and apart(rates, rates[own]).max() < 1 / (2 * _LAPS) ** 2 else None
+    return together if whole and (tied or apart(rates, together).max() < 1 / (2 * _LAPS) ** 2) else None

@@ -40,5 +40,5 @@ def lasting(first: Array, second: Array) -> Array:
 
 
 def backlog(run: Run) -> float:
-    """The cycles for which the busiest pipe is spoken for. Stores and sends never wait, so it can grow without end."""
+    """The cycles for which the busiest pipe is spoken for. Stores and most sends never wait, so it can grow."""
     return max(0.0, float(np.asarray(run.machine.pipes)["free"].max()) - run.now)

@@ -117,7 +117,8 @@ class Assembly:
     def _message(self, op: ir.Send | ir.Receive) -> None:
         known, peers = self.peers[-1], (True, op.ranks) if isinstance(op, ir.Send) else (False, (op.rank,))
         first = known.setdefault(peers, sum(len(ranks) for _, ranks in known))
-        self._messages.append({"first": first, "end": first + len(peers[1]), "bytes": op.bytes})
+        room = op.room if isinstance(op, ir.Send) else 0
+        self._messages.append({"first": first, "end": first + len(peers[1]), "bytes": op.bytes, "room": room})
 
 
 def _joined(arrays: list[Array], dtype: type = np.int64) -> Any:

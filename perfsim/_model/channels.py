@@ -35,7 +35,9 @@ class Channels:
             return
         label, (senders, receivers), cores = self._launch.label, self._ranks, column(mail.members, "core")
         sender, receiver = self._channels["sender"], self._channels["receiver"]
-        if waiting := sorted(np.flatnonzero(column(mail.channels, "waiter") != NONE), key=receiver.__getitem__):
+        unread = column(mail.channels, "unread")
+        starved = (column(mail.channels, "waiter") != NONE) & (unread == 0)
+        if waiting := sorted(np.flatnonzero(starved), key=receiver.__getitem__):
             waits = [
                 f"rank {receivers[n]} of {label(receiver[n])} (core {cores[receiver[n]]}) waits for rank {senders[n]}, "
                 + (
@@ -50,7 +52,7 @@ class Channels:
                 f"{self._line(receiver[waiting[0]], Receive)}: deadlock: {'; '.join(waits)}{more}. "
                 "Give each receive a send, and dispatch senders first."
             )
-        for n in np.flatnonzero(column(mail.channels, "first"))[:1]:
+        for n in np.flatnonzero(unread)[:1]:
             raise KernelError(
                 f"{self._line(sender[n], Send)}: rank {receivers[n]} of {label(sender[n])} never receives this "
                 f"message from rank {senders[n]}. Give each send a receive."

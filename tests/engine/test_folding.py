@@ -63,7 +63,7 @@ def test_shared_prefixes_and_causal_prefill_are_as_in_exact_mode(call):
         ("flash", "h100", {"batch": 8, "heads_q": 16, "seq_q": "16k", "causal": True}),
         ("flash", "mi300x", {"heads_q": 2, "seq_q": "64k"}),
         ("flash", "wormhole-n150", {"heads_q": 8, "heads_kv": 1, "seq_kv": "16m"}, {"splits": 24, "tile_kv": 32}),
-        ("tt-prefill", "wormhole-n150", LLAMA | {"seq_q": "4k"}),
+        ("tt-prefill", "wormhole-n150", LLAMA | {"seq_q": "8k"}),
     ],
 )
 def test_a_long_call_skips_most_of_its_work_and_says_so(call):
@@ -92,6 +92,12 @@ def test_the_largest_calls_answer_and_read_k_and_v_as_they_must():
     assert cached.read_bytes("dram", "k", "v") == pytest.approx(2 * 16 * 131072 * 128 * 2, rel=0.01)
     chained = perfsim.simulate("tt-prefill", workload={"model": "llama-3-8b", "seq_q": "128k"})
     assert chained.shortcut.skipped_share > 0.99 and chained.time_us > chained.floor_us
+
+
+@pytest.mark.parametrize("rise", [0, 3])
+def test_chains_of_cores_settle_however_fast_their_first_cores_read(rise):
+    profile = perfsim.Profile.parse({"chips": {"wormhole-n150": {"figures": {"dram.latency_rise": rise}}}})
+    assert both("tt-prefill", None, LLAMA | {"seq_q": "8k"}, profile=profile).shortcut.skipped_share > 0.5
 
 
 def test_a_backlog_that_grows_is_no_steady_state(monkeypatch):

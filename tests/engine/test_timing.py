@@ -229,6 +229,29 @@ class TestNoc:
         assert {link[:5] for link in result.noc.links} == {(network, *a, *b) for network, a, b in route}
 
 
+def give_two(core, to, room):
+    for _ in range(2):
+        core.send(to, core.full(32, 32), room=room)
+    busy(core, 2000)
+
+
+def take_two_late(core, sender):
+    busy(core, 1000)
+    for _ in range(2):
+        take(core, sender)
+
+
+@pytest.mark.parametrize(("room", "sent"), [(0, 32), (1, 1000), (2, 32)])
+def test_a_sender_waits_for_room_at_its_receiver(room, sent):
+    items = launch(Task(give_two, rank=1, to=Peer(0), room=room), Task(take_two_late, sender=Peer(1)))
+    assert cycles(items) == sent + 2000
+
+
+def test_waiting_for_room_in_vain_is_an_error():
+    with pytest.raises(KernelError, match="never receives this message from rank 1"):
+        play(launch(Task(give_two, rank=1, to=Peer(0), room=1), Task(busy, work=1)))
+
+
 def test_a_deadlock_says_who_waits_for_whom():
     with pytest.raises(Deadlock, match=r"test_timing.py:\d+: .*rank 0 .* waits for rank 1.*rank 1 .* waits for rank 0"):
         play(launch(Task(take, sender=Peer(1)), Task(take, rank=1, sender=Peer(0))))

@@ -61,14 +61,17 @@ class Core:
             self._values.store(view, quantize(tile._value, view.format, rounding))
         self._record(op, (tile,))
 
-    def send(self, to: Peer | Sequence[Peer], *tiles: Tile) -> None:
-        """Send tiles as one message; to several peers, it is a multicast. It never blocks."""
-        peers = self._peers(to)
+    def send(self, to: Peer | Sequence[Peer], *tiles: Tile, room: int = 0) -> None:
+        """Send tiles as one message; to several peers, it is a multicast.
+
+        With `room`, it waits while a peer has that many of this item's messages unread. Otherwise it never waits.
+        """
+        peers, room = self._peers(to), integer("room", room, 0)
         for peer in peers if self._values else ():
             self._values.send(peer._rank, [tile._value for tile in tiles])  # type: ignore[union-attr]
         size = sum(tile._bytes() for tile in tiles)
         if peers:
-            self._record(Message(True, tuple(peer._slot for peer in peers), size, caller()), tiles)
+            self._record(Message(True, tuple(peer._slot for peer in peers), size, caller(), room), tiles)
 
     def receive(self, sender: Peer, *like: Tile | View) -> tuple[Tile, ...]:
         """Wait for a peer's next message, whose tiles have the shapes and formats of `like`."""

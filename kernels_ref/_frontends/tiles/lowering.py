@@ -59,7 +59,7 @@ class Addresses:
             case Message():
                 ranks = tuple([parameter(self._firsts[slot]) for slot in part.slots])
                 if part.sends:
-                    return ir.Send(ranks, part.bytes, part.line)
+                    return ir.Send(ranks, part.bytes, part.line, part.room)
                 return ir.Receive(ranks[0], part.bytes, part.line)
         return part
 

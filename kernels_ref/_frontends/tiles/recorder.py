@@ -43,6 +43,7 @@ class Message:
     slots: tuple[int, ...]
     bytes: int
     line: str = field(default="", compare=False)
+    room: int = 0
 
 
 @dataclass(frozen=True, slots=True)

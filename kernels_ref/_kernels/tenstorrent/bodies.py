@@ -116,7 +116,8 @@ def _fetch(core: Core, view: View, source: Peer | None, style: TensixStyle, is_k
 def _relay(core: Core, chunk: View, route: Route, style: TensixStyle, is_k: bool = False) -> Tile:
     tile = _fetch(core, chunk, route.source, style, is_k)
     if route.targets:
-        core.send(route.targets, tile)
+        # The next core has `stages` buffers for each of K and V, and works on one of them.
+        core.send(route.targets, tile, room=2 * style.stages - 1)
         core.mark("forward", tile.size, reader=True)  # the handshake with the next core, and the write
     return tile
 

@@ -19,14 +19,25 @@ def send(m: Machine, seat: Seat, message: Message, now: float) -> None:
         channel = mail.channels[mail.listed[n]]
         target = _receiving_core(mail, channel)
         _post(mail, channel, NEVER if target == NONE else _arrival(m, seat.core, target, now, left), message.bytes)
-        if channel.waiter != NONE:
-            wake(m.agenda, channel.waiter, now)
-            channel.waiter = NONE
+        _rouse(m, channel, now)
 
 
 @rule
-def receive(mail: Mail, seat: Seat, message: Message) -> float:
+def must_hold(mail: Mail, seat: Seat, message: Message) -> bool:
+    """Whether a receiver has no room for a send yet. If so, the seat is woken when that one takes a letter."""
+    own = mail.members[seat.item].channels
+    for n in range(own + message.first, own + message.end):
+        channel = mail.channels[mail.listed[n]]
+        if 0 < message.room <= channel.unread:
+            channel.waiter = seat.number
+            return True
+    return False
+
+
+@rule
+def receive(m: Machine, seat: Seat, message: Message, now: float) -> float:
     """When the next letter arrives. If none is on its way, NEVER: the seat is woken when one is."""
+    mail = m.mail
     channel = mail.channels[mail.listed[mail.members[seat.item].channels + message.first]]
     if not channel.first:
         channel.waiter = seat.number
@@ -34,6 +45,8 @@ def receive(mail: Mail, seat: Seat, message: Message) -> float:
     number, office = channel.first, mail.office[0]
     letter = mail.letters[number]
     channel.first, letter.next, office.spare = letter.next, office.spare, number
+    channel.unread -= 1
+    _rouse(m, channel, now)
     return letter.arrival
 
 
@@ -100,7 +113,14 @@ def _post(mail: Mail, channel: Channel, arrival: float, size: float) -> None:
         mail.letters[channel.last].next = number
     else:
         channel.first = number
-    channel.last = number
+    channel.last, channel.unread = number, channel.unread + 1
+
+
+@rule
+def _rouse(m: Machine, channel: Channel, now: float) -> None:
+    if channel.waiter != NONE:
+        wake(m.agenda, channel.waiter, now)
+        channel.waiter = NONE
 
 
 @rule

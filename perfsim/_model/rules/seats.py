@@ -1,7 +1,7 @@
 """What a seat does with its work item, step by step. This is the definition of the model."""
 
 from perfsim._model.rules.dispatch import cursor_frame, finish_item, seek, start_item
-from perfsim._model.rules.mail import receive, send
+from perfsim._model.rules.mail import must_hold, receive, send
 from perfsim._model.rules.memory import load, store
 from perfsim._model.rules.records import rule
 from perfsim._model.rules.state import (
@@ -98,7 +98,7 @@ def _gather(m: Machine, seat: Seat, now: float) -> bool:
     oldest = m.pending[_entry(m, seat, seat.retired)]
     step = m.code.instructions[oldest.step]
     while step.receives + seat.received < step.sends:
-        arrival = receive(m.mail, seat, m.code.messages[step.receives + seat.received])
+        arrival = receive(m, seat, m.code.messages[step.receives + seat.received], now)
         if arrival == NEVER:
             wake(m.agenda, seat.number, NEVER)
             return True
@@ -130,9 +130,13 @@ def _work(m: Machine, seat: Seat, now: float) -> None:
 
 @rule
 def _retire(m: Machine, seat: Seat, now: float) -> None:
-    """The oldest step is done: its buffers are free, and its stores and sends set out."""
+    """The oldest step is done: its buffers are free, and its stores and sends set out, once those have room."""
     at = _entry(m, seat, seat.retired)
     step = m.code.instructions[m.pending[at].step]
+    for message in range(step.sends, step.end_messages):
+        if must_hold(m.mail, seat, m.code.messages[message]):
+            wake(m.agenda, seat.number, NEVER)
+            return
     for move in range(step.stores, step.end_moves):
         store(m, seat, m.code.moves[move], at * m.figures[0].depth, now)
     for message in range(step.sends, step.end_messages):

@@ -279,6 +279,7 @@ class Message:
     first: int
     end: int
     bytes: float
+    room: int
 
 
 @record
@@ -313,8 +314,9 @@ class Channel:
     """Both are items, or NONE."""
     first: int
     last: int
+    unread: int
     waiter: int
-    """The seat that waits for a letter, or NONE."""
+    """The seat that waits for a letter, or for room to send one, or NONE."""
 
 
 @record
