@@ -18,6 +18,34 @@ PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text()
 FIGURES = {
     suite: float(mean) for suite, mean in re.findall(r"^\| `([\w-]+)` \| \d+ \| [^|]+ \| ([\d.]+) \|", PAGE, re.M)
 }
+# The means that version 0.1.0 published. A worse figure on the page does not raise a limit.
+RELEASED = {
+    "a100-fa2-decode": 5.8,
+    "a100-fa2-decode-vidur": 6.5,
+    "a100-fa2-prefill": 9.4,
+    "a100-fa2-prefill-vidur": 3.5,
+    "a100-flashinfer-ragged": 8.0,
+    "ascend-mla": 5.9,
+    "blackhole-decode": 1.7,
+    "blackhole-mla": 2.5,
+    "blackhole-prefill": 5.2,
+    "h100-fa2-prefill-paper": 4.0,
+    "h100-fa3-decode": 5.1,
+    "h100-fa3-mla": 4.7,
+    "h100-fa3-prefill": 6.6,
+    "h100-fa3-prefill-paper": 6.4,
+    "h100-flashinfer-decode": 3.7,
+    "h100-flashinfer-mla": 4.8,
+    "h100-flashinfer-ragged": 14.3,
+    "h100-logits": 5.9,
+    "h100-logits-infersim": 5.1,
+    "kunpeng-logits": 0.7,
+    "mi300x-aiter": 2.8,
+    "mi300x-aiter-amd": 5.1,
+    "mi300x-moonmath": 1.6,
+    "wormhole-decode": 5.6,
+    "wormhole-prefill": 2.6,
+}
 TABLES = sorted(Path(os.environ["PERFSIM_TIMINGS"]).glob("*.csv")) if "PERFSIM_TIMINGS" in os.environ else []
 
 
@@ -29,11 +57,11 @@ def test_a_sample_of_each_suite_keeps_to_its_figure(suite):
     cases = [case for row, case in enumerate(cases) if row not in fitted] or cases
     errors = [abs(predict(None, case).error_pct) for case in random.Random(1).sample(cases, min(12, len(cases)))]
     # A sample's mean strays from the suite's by its standard error.
-    assert np.mean(errors) <= FIGURES[suite] + 2 * np.std(errors, ddof=1) / len(errors) ** 0.5
+    assert np.mean(errors) <= min(FIGURES[suite], RELEASED[suite]) + 2 * np.std(errors, ddof=1) / len(errors) ** 0.5
 
 
 def test_the_page_has_a_figure_for_each_suite():
-    assert len(FIGURES) == 25
+    assert FIGURES.keys() == RELEASED.keys()
 
 
 def test_the_example_table_is_predicted_closely():
