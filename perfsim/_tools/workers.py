@@ -33,12 +33,17 @@ def job_count(jobs: int | None) -> int:
 
 
 @contextmanager
-def pool(workers: int) -> Iterator[Any]:
-    """An executor whose workers end with it, on an error or an interrupt too."""
+def pool(workers: int, set_up: Callable[[], None] | None = None) -> Iterator[Any]:
+    """An executor whose workers end with it, on an error or an interrupt too.
+
+    loky replaces a worker that has grown large, so whatever one must keep comes from `set_up`, which each runs first.
+    """
     import loky
 
     single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    executor = loky.ProcessPoolExecutor(workers, initializer=_obey, initargs=(os.getpid(),), env=single_threaded)
+    executor = loky.ProcessPoolExecutor(
+        workers, initializer=_start, initargs=(os.getpid(), set_up), env=single_threaded
+    )
     # Workers inherit that it is ignored, so Ctrl-C cannot reach one that is still starting.
     with _interrupts_held():
         executor.submit(int)
@@ -94,6 +99,12 @@ def _interrupts_held() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def _start(parent: int, set_up: Callable[[], None] | None) -> None:
+    _obey(parent)
+    if set_up:
+        set_up()
 
 
 def _obey(parent: int) -> None:

@@ -1,12 +1,17 @@
 import csv
 import json
+import os
+import time
 from pathlib import Path
 
 import pytest
 
 import perfsim
+from perfsim._folding.budget import DEFAULT
 from perfsim._profiles.constants import MOST_A_CHIP, MOST_A_GENERATION
 from perfsim._profiles.profile import SHIPPED, load_profile
+from perfsim._tools.calibration.cases import read_cases
+from perfsim._tools.calibration.retime import Request, Values, retimer
 
 CARD = 'base = "a100"\ncores = 12\nresident = 1\n'
 TRUTH = {
@@ -33,6 +38,21 @@ def test_it_recovers_planted_constants_and_tests_on_other_rows(cli):
     assert after < 2 and before > 10
     result = perfsim.simulate("flash", "card.toml", profile="mine.toml")
     assert (result.basis, result.typical_error_pct) == ("calibrated", round(suite["mean_pct"], 1))
+
+
+@pytest.mark.filterwarnings("ignore:A worker was restarted")
+def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows():
+    def grow():
+        os.ballast = b"x" * 400_000_000
+        time.sleep(1.1)  # loky looks once a second
+        return os.getpid()
+
+    perfsim.sweep("flash", "a100", {"heads_q": 2}, vary={"seq_kv": list(range(100, 900, 100))}).save("timed.csv")
+    requests = [Request(range(8), Values({}, {}), DEFAULT)]
+    with retimer(read_cases("timed.csv").rows, jobs=2) as timer:
+        (before,), (worker,) = timer.time(requests), timer._workers
+        assert worker.submit(grow).result() != worker.submit(os.getpid).result()
+        assert timer.time(requests)[0].tolist() == before.tolist()
 
 
 def test_the_shipped_profile_keeps_to_the_limits_on_constants():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,8 +98,11 @@ def _figures_in_play(call: Call, settings: Settings) -> frozenset[str]:
 _worker: list[_Shard] = []
 
 
-def _keep(cases: dict[int, Measured]) -> dict[int, Uses]:
+def _keep(cases: dict[int, Measured]) -> None:
     _worker[:] = [_Shard(cases)]
+
+
+def _uses() -> dict[int, Uses]:
     return _worker[0].uses
 
 
@@ -107,15 +111,13 @@ def _time(requests: Sequence[Request]) -> list[dict[int, float]]:
 
 
 class Retimer:
-    """Rows are dealt round over this process and some workers."""
+    """Times this process's rows, and those that some workers keep."""
 
-    def __init__(self, cases: Sequence[Measured], workers: Sequence[Any]) -> None:
-        shards = len(workers) + 1
-        dealt = [dict(list(enumerate(cases))[first::shards]) for first in range(shards)]
-        pending = [worker.submit(_keep, own) for worker, own in zip(workers, dealt[1:], strict=True)]
-        self._workers, self._own = workers, _Shard(dealt[0])
+    def __init__(self, own: dict[int, Measured], workers: Sequence[Any]) -> None:
+        pending = [worker.submit(_uses) for worker in workers]
+        self._workers, self._own = workers, _Shard(own)
         uses = self._own.uses | {row: use for future in pending for row, use in future.result().items()}
-        self.uses = [uses[row] for row in range(len(cases))]
+        self.uses = [uses[row] for row in range(len(uses))]
 
     def time(self, requests: Sequence[Request]) -> list[Array]:
         """For each request, the microseconds of its rows."""
@@ -127,5 +129,7 @@ class Retimer:
 
 @contextmanager
 def retimer(cases: Sequence[Measured], jobs: int) -> Iterator[Retimer]:
+    shards = min(jobs, len(cases) // 8 + 1)
+    own, *others = (dict(list(enumerate(cases))[first::shards]) for first in range(shards))
     with ExitStack() as stack:
-        yield Retimer(cases, [stack.enter_context(pool(1)) for _ in range(min(jobs, len(cases) // 8 + 1) - 1)])
+        yield Retimer(own, [stack.enter_context(pool(1, partial(_keep, rows))) for rows in others])
