@@ -41,15 +41,16 @@ def test_it_recovers_planted_constants_and_tests_on_other_rows(cli):
 
 
 @pytest.mark.filterwarnings("ignore:A worker was restarted")
-def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows():
+def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows(tmp_path):
     def grow():
         os.ballast = b"x" * 400_000_000
         time.sleep(1.1)  # loky looks once a second
         return os.getpid()
 
-    perfsim.sweep("flash", "a100", {"heads_q": 2}, vary={"seq_kv": list(range(100, 900, 100))}).save("timed.csv")
+    table = tmp_path / "timed.csv"
+    perfsim.sweep("flash", "a100", {"heads_q": 2}, vary={"seq_kv": list(range(100, 900, 100))}).save(table)
     requests = [Request(range(8), Values({}, {}), DEFAULT)]
-    with retimer(read_cases("timed.csv").rows, jobs=2) as timer:
+    with retimer(read_cases(table).rows, jobs=2) as timer:
         (before,), (worker,) = timer.time(requests), timer._workers
         assert worker.submit(grow).result() != worker.submit(os.getpid).result()
         assert timer.time(requests)[0].tolist() == before.tolist()
