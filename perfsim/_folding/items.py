@@ -1,6 +1,7 @@
 """Skipping work items: once windows of them agree, whole waves of the same make-up are dropped from the queues."""
 
 import math
+from bisect import bisect
 
 import numpy as np
 
@@ -94,9 +95,15 @@ class _Watch:
         start += int(makeup.clean[start:].argmax())
         stops = np.arange(start + self._wave, self._tail + 1, self._wave)
         stops = stops[makeup.clean[stops] & (makeup.unlike(evidence.seen, (start, stops), missed) <= self._tolerance)]
-        while len(stops) and evidence.imbalance(Stretch(start, int(stops[-1]))) > self._tolerance:
-            stops = stops[: len(stops) * 3 // 4]
-        return Stretch(start, int(stops[-1])) if len(stops) else None
+
+        def lopsided(stop: int) -> bool:
+            return evidence.imbalance(Stretch(start, stop)) > self._tolerance
+
+        # Short stretches are lopsided too, by rounding, so one that is not has to be found before its end is sought.
+        low = high = len(stops)
+        while low and lopsided(stops[low - 1]):
+            low, high = low * 3 // 4, low - 1
+        return Stretch(start, int(stops[bisect(stops, False, low, high, key=lopsided) - 1])) if low else None
 
     def _drop_if_sure(self, evidence: Evidence, dropped: Stretch, missed: float) -> None:
         run, makeup = self._run, self._makeup

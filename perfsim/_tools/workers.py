@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ def pool(workers: int, set_up: Callable[[], None] | None = None) -> Iterator[Any
     """
     import loky
 
+    # It takes that for a leak, but one large call is enough, and no work is lost.
+    warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
     single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     executor = loky.ProcessPoolExecutor(
         workers, initializer=_start, initargs=(os.getpid(), set_up), env=single_threaded

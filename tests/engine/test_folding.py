@@ -91,7 +91,8 @@ def test_the_largest_calls_answer_and_read_k_and_v_as_they_must():
     cached = perfsim.simulate("flash", "mi300x", {"heads_q": 16, "seq_q": "128k"})
     assert cached.read_bytes("dram", "k", "v") == pytest.approx(2 * 16 * 131072 * 128 * 2, rel=0.01)
     chained = perfsim.simulate("tt-prefill", workload={"model": "llama-3-8b", "seq_q": "128k"})
-    assert chained.shortcut.skipped_share > 0.99 and chained.time_us > chained.floor_us
+    # Its first cores run out of items early, so the pace changes once near the end.
+    assert chained.shortcut.skipped_share > 0.999 and chained.time_us > chained.floor_us
 
 
 @pytest.mark.parametrize("rise", [0, 3])

@@ -40,8 +40,7 @@ def test_it_recovers_planted_constants_and_tests_on_other_rows(cli):
     assert (result.basis, result.typical_error_pct) == ("calibrated", round(suite["mean_pct"], 1))
 
 
-@pytest.mark.filterwarnings("ignore:A worker was restarted")
-def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows(tmp_path):
+def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows(tmp_path, recwarn):
     def grow():
         os.ballast = b"x" * 400_000_000
         time.sleep(1.1)  # loky looks once a second
@@ -54,6 +53,7 @@ def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows(tmp_path):
         (before,), (worker,) = timer.time(requests), timer._workers
         assert worker.submit(grow).result() != worker.submit(os.getpid).result()
         assert timer.time(requests)[0].tolist() == before.tolist()
+    assert not [warning for warning in recwarn if "leak" in str(warning.message)]
 
 
 def test_the_shipped_profile_keeps_to_the_limits_on_constants():
