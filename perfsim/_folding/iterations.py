@@ -44,6 +44,8 @@ class Leap(NamedTuple):
 
     rates: Array
     cycles: float
+    held: bool
+    """Whether the caches missed as often all along it as in the windows before it."""
 
 
 def skip_iterations(budget: Budget, run: Run) -> Process:
@@ -55,11 +57,13 @@ def skip_iterations(budget: Budget, run: Run) -> Process:
     length = shortest
     looks: list[Look] = []
     unchecked: Leap | None = None
+    # The longest leap so far, and the longest of earlier items. Neither counts once a leap has not held.
+    longest, proven, all_held = 0.0, 0.0, True
     while True:
         yield run.after(length)
         look = _look(run)
         if looks and (look.seats["visits"] != looks[-1].seats["visits"]).any():
-            looks, length, unchecked = [], shortest, None
+            looks, length, unchecked, proven = [], shortest, None, longest
         looks = [*looks[-2:], look]
         running = (look.seats["item"] != NONE) & (look.seats["laps"] > looks[0].seats["laps"])
         windows = [_window(a, b, running) for a, b in pairwise(looks)]
@@ -70,7 +74,8 @@ def skip_iterations(budget: Budget, run: Run) -> Process:
             continue
         if _disagreement(*windows) > budget.tolerance:
             looks, length = [look], 2 * length
-        elif unchecked := _leap(run, running, windows[0], windows[1], budget):
+        elif unchecked := _leap(run, running, windows[0], windows[1], budget, proven if all_held else 0.0):
+            longest, all_held = max(longest, unchecked.cycles), all_held and unchecked.held
             _doubt(run, unchecked, windows[0])
             looks = [_look(run)]
 
@@ -114,7 +119,7 @@ def _doubt(run: Run, leap: Leap, other: Window) -> None:
     run.skipped.doubt += float(apart(leap.rates.sum(), other.rates.sum())) * leap.cycles / 2
 
 
-def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budget) -> Leap | None:
+def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budget, proven: float) -> Leap | None:
     """Move every running seat on by what it does in one and the same time, if that is worth while."""
     m = run.machine
     live: Any = m.seats
@@ -129,11 +134,12 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
         return None
 
     # Data further on may have left the caches, or come into them, and that would change the pace. So the leap is
-    # made in parts that double, for as long as they miss as often as the windows did.
+    # made in parts that double, for as long as they miss as often as the windows did. Earlier items have made the
+    # first parts already, up to `proven` cycles.
     usual, laps, expected = np.median(rates), np.zeros(len(seats), np.int64), _shares(second)[-1]
     reach, surprise, agrees = 0.0, 0.0, True
     while reach < most and agrees:
-        reach = min(most, max(seen, 2 * reach)) if run.chip.caches else most
+        reach = min(most, max(seen, 2 * proven, 2 * reach)) if run.chip.caches else most
         cycles = np.floor(reach * usual) / usual
         reads = sweep.advance(more := np.rint(cycles * rates).astype(np.int64) - laps)
         laps += more
@@ -145,7 +151,7 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
     run.skipped.cycles[np.unique(live["queue"][live["item"] != NONE])] += cycles
     rounding, unpaced = np.abs(laps / rates - cycles).mean(), abs(surprise) * np.asarray(m.levels)["cycles"][-1]
     run.skipped.doubt += float(rounding + unpaced + unseen(budget) * cycles)
-    return Leap(second.rates, cycles)
+    return Leap(second.rates, cycles, agrees)
 
 
 def _steady_rates(loops: Array, first: Array, second: Array) -> Array:
