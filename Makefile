@@ -32,6 +32,7 @@ docs: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q hwspecs kernels_ref perfsim
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.installed
