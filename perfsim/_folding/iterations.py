@@ -57,13 +57,14 @@ def skip_iterations(budget: Budget, run: Run) -> Process:
     length = shortest
     looks: list[Look] = []
     unchecked: Leap | None = None
-    # The longest leap so far, and the longest of earlier items. Neither counts once a leap has not held.
-    longest, proven, all_held = 0.0, 0.0, True
+    # The longest leap through each set of loops: so far, and on earlier visits. None counts once a leap has not held.
+    longest: dict[bytes, float] = {}
+    proven, all_held = longest.copy(), True
     while True:
         yield run.after(length)
         look = _look(run)
         if looks and (look.seats["visits"] != looks[-1].seats["visits"]).any():
-            looks, length, unchecked, proven = [], shortest, None, longest
+            looks, length, unchecked, proven = [], shortest, None, longest.copy()
         looks = [*looks[-2:], look]
         running = (look.seats["item"] != NONE) & (look.seats["laps"] > looks[0].seats["laps"])
         windows = [_window(a, b, running) for a, b in pairwise(looks)]
@@ -72,10 +73,11 @@ def skip_iterations(budget: Budget, run: Run) -> Process:
             unchecked = None
         if len(windows) < 2 or not _all_in_loops(run, looks, running):
             continue
+        loops = np.unique(look.seats["loop"][running]).tobytes()
         if _disagreement(*windows) > budget.tolerance:
             looks, length = [look], 2 * length
-        elif unchecked := _leap(run, running, windows[0], windows[1], budget, proven if all_held else 0.0):
-            longest, all_held = max(longest, unchecked.cycles), all_held and unchecked.held
+        elif unchecked := _leap(run, running, windows[0], windows[1], budget, all_held * proven.get(loops, 0.0)):
+            longest[loops], all_held = max(longest.get(loops, 0.0), unchecked.cycles), all_held and unchecked.held
             _doubt(run, unchecked, windows[0])
             looks = [_look(run)]
 
@@ -134,8 +136,8 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
         return None
 
     # Data further on may have left the caches, or come into them, and that would change the pace. So the leap is
-    # made in parts that double, for as long as they miss as often as the windows did. Earlier items have made the
-    # first parts already, up to `proven` cycles.
+    # made in parts that double, for as long as they miss as often as the windows did. Earlier visits to these
+    # loops have made the first parts already, up to `proven` cycles.
     usual, laps, expected = np.median(rates), np.zeros(len(seats), np.int64), _shares(second)[-1]
     reach, surprise, agrees = 0.0, 0.0, True
     while reach < most and agrees:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from folding import KERNELS, gaps
+from folding import KERNELS, gap, gaps
 from toys import DATA, L2, launch, play
 
 import perfsim
@@ -17,8 +17,8 @@ LLAMA = {"heads_q": 32, "heads_kv": 8}
 
 
 def hold_to_the_targets(found):
-    time, dram, stated = (np.abs([getattr(gap, name) for gap in found]) for name in ("time", "dram", "stated"))
-    assert all(gap.skipped for gap in found) and {gap.kernel for gap in found} == set(KERNELS)
+    time, dram, stated = (np.abs([getattr(own, name) for own in found]) for name in ("time", "dram", "stated"))
+    assert all(own.skipped for own in found) and {own.kernel for own in found} == set(KERNELS)
     assert (np.percentile(time, [50, 90, 100]) <= [0.003, 0.02, 0.05]).all()
     assert (np.percentile(dram, [50, 90, 100]) <= [1e-9, 0.01, 0.03]).all()
     assert np.mean(time <= stated) >= 0.95 and np.median(stated) <= 0.015
@@ -31,6 +31,10 @@ def test_a_quick_sample_keeps_to_exact_mode():
 @pytest.mark.slow
 def test_a_large_sample_keeps_to_exact_mode():
     hold_to_the_targets(list(gaps(17 * len(KERNELS), seed=2, most_steps=1_000_000)))
+
+
+def test_a_leap_that_held_in_one_loop_vouches_for_no_other():
+    assert abs(gap("moa-decode", 7000909, 3_000_000).dram) < 0.03
 
 
 def both(*call, **settings):
