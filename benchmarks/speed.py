@@ -60,26 +60,32 @@ def million_timeouts() -> None:
     env.run()
 
 
+def in_units(work: Callable[[], object]) -> float:
+    """The unit is timed in turn with the work, since a shared computer's speed drifts from minute to minute."""
+    own, units = zip(*((best(work, 2), best(million_timeouts, 1)) for _ in range(3)), strict=True)
+    return min(own) / min(units)
+
+
 def one_row(number: int) -> None:
     """In a process of its own, so that the peak memory is this row's."""
     call = ROWS[number][1:4]
-    seconds = best(lambda: perfsim.simulate(*call))
+    units = in_units(lambda: perfsim.simulate(*call))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([seconds, peak, perfsim.simulate(*call).shortcut.skipped_share]))
+    print(json.dumps([units, peak, perfsim.simulate(*call).shortcut.skipped_share]))
 
 
-def default_mode(unit: float) -> None:
+def default_mode() -> None:
     print("| bf16, width 128 | Kernel | Chip | Units | Ceiling | Skipped | Peak MB |\n|---|---|---|---|---|---|---|")
     for number, (title, kernel, chip, _, ceiling) in enumerate(ROWS):
-        seconds, peak, skipped = json.loads(subprocess.check_output([sys.executable, __file__, str(number)]))
-        figures = f"{seconds / unit:.3f} | {ceiling} | {skipped:.2%} | {peak / 1e6:.0f}"
+        units, peak, skipped = json.loads(subprocess.check_output([sys.executable, __file__, str(number)]))
+        figures = f"{units:.3f} | {ceiling} | {skipped:.2%} | {peak / 1e6:.0f}"
         print(f"| {title} | `{kernel}` | {chip} | {figures} |", flush=True)
 
 
-def engine(unit: float) -> None:
-    exact = best(lambda: perfsim.simulate("flash", "h100", CAUSAL, exact=True))
+def engine() -> None:
+    exact = in_units(lambda: perfsim.simulate("flash", "h100", CAUSAL, exact=True))
     millions = prepare("flash", "h100", CAUSAL).operations / 1e6
-    print(f"Exact mode: {exact / unit / millions:.3f} units a million operations")
+    print(f"Exact mode: {exact / millions:.3f} units a million operations")
     command = [sys.executable, "-m", "perfsim", "run", "flash", "--heads-q", "8", "--seq-kv", "1k"]
     wall = best(lambda: subprocess.check_output(command), clock=time.perf_counter)
     print(f"A small `perfsim run`: {wall:.2f} s of wall time")
@@ -123,9 +129,9 @@ def main() -> None:
     unit = best(million_timeouts, 3)
     print(f"The unit, 1,000,000 bare simpy timeouts, is {unit:.2f} s of CPU time.\n")
     subprocess.run([sys.executable, __file__, "6"], stdout=subprocess.DEVNULL, check=True)  # so that no row compiles
-    default_mode(unit)
+    default_mode()
     print()
-    engine(unit)
+    engine()
     values()
     sweeps()
     tuner()
