@@ -26,7 +26,7 @@ _SPELLINGS = {
     "kunpeng": "kunpeng-lx2",
     "m4": "apple-m4",
 }
-_LABELS = ("schema", "name", "description", "sibling", "same_cores", "sources", "pinned")
+_LABELS = ("schema", "name", "description", "architecture", "sibling", "same_cores", "sources", "pinned")
 _MAX_BASES = 8
 
 ChipLike = Chip | FilePath | Mapping[str, Any]
@@ -163,7 +163,7 @@ def _pin_departures(chip: Chip) -> Chip:
     origin = next((name for name in (chip.name, chip.sibling) if name in chip_names()), None)
     if origin is None:
         return chip
-    unwritten = {"cluster", "same_cores"} - chip.model_fields_set  # as in every file of version 0.1
+    unwritten = {"architecture", "cluster", "same_cores"} - chip.model_fields_set  # as in every file of version 0.1
     chip = chip.model_copy(update={key: getattr(_built_in(origin), key) for key in unwritten})
     theirs = figures(_built_in(origin))
     changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]

@@ -1,6 +1,6 @@
 """A kernel: a problem, a config and a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -69,6 +69,8 @@ class Kernel:
     """The marks that its own bodies leave."""
     generations: Mapping[str, Generation] = field(default_factory=dict)
     """For each name under which a profile keeps its constants: which are fitted, and whose stand in for them."""
+    runs_on: Collection[str] | None = None
+    """The architectures that the real kernel is written for; on any other chip, a result is a what-if. None is all."""
 
     def pose(self, workload: WorkloadLike) -> Problem:
         """The problem that a workload sets this kernel."""

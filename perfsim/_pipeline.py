@@ -189,6 +189,12 @@ def _reporter(progress: Progress, recording: Recording) -> Watcher:
 
 def _notes(done: Outcome) -> list[str]:
     notes = [f"A loop was unrolled, which is slow to simulate, because {why}." for why in done.call.unrolled_because]
+    if done.call.what_if:
+        kernel, chip = done.call.kernel, done.call.chip
+        notes.append(
+            f"This is a what-if: the real {kernel.name} runs on {', '.join(kernel.runs_on or ())} only, "
+            f"and {chip.name} is {chip.architecture or 'of no named architecture'}."
+        )
     if (size := done.recording.footprint) > (capacity := done.fit.chip.dram.capacity):
         notes.append(
             f"Warning: this call's tensors take {format_bytes(size)}, which exceeds the "

@@ -140,6 +140,7 @@ class Chip(Model):
     version: Literal[1] = Field(1, alias="schema")
     name: str = Field(min_length=1, max_length=100)
     description: str = ""
+    architecture: str | None = Field(None, description="Its instruction set, such as sm90: whose kernels run on it")
     sibling: str | None = Field(None, description="The chip whose fitted constants stand in for its own")
     same_cores: str | None = Field(None, description="A chip whose kernels' constants serve here, but not its figures")
     features: tuple[Feature, ...] = Field((), description="What plans may ask for; by default, what the figures imply")

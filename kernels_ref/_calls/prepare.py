@@ -45,6 +45,11 @@ class Call:
         """With every key resolved."""
         return self.given.model_dump() | dict(self.plan.config)
 
+    @property
+    def what_if(self) -> bool:
+        """Whether the real kernel cannot run on this chip."""
+        return self.kernel.runs_on is not None and self.chip.architecture not in self.kernel.runs_on
+
     @cached_property
     def memory(self) -> Arrays:
         """The inputs by tensor."""

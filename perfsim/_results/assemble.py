@@ -47,6 +47,7 @@ def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
         basis=fit.basis,
         basis_detail=fit.origin,
         typical_error_pct=fit.typical_error_pct,
+        what_if=call.what_if,
         shortcut=Shortcut(skipped_share=timed.skipped_share, error_pct=100 * timed.error),
         ceilings=_ceilings(call),
         noc=_noc(timed, chip),

@@ -110,6 +110,7 @@ class Result(Model):
     basis: Literal["calibrated", "transferred", "datasheet"]
     basis_detail: str
     typical_error_pct: float | None
+    what_if: bool = False
     shortcut: Shortcut | None = None
     """None in a result of version 0.1, which did not say."""
     check: dict[str, Any] | None = None

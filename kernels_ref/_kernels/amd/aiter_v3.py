@@ -105,6 +105,7 @@ KERNEL = Kernel(
     plan,
     AiterConfig,
     home="mi300x",
+    runs_on=("gfx942",),
     summary="AMD's assembly forward attention for MI300X, and the baseline of moonmath",
     defaults={"dtype": "bf16"},
     space={"swizzle": [True, False]},

@@ -175,6 +175,7 @@ KERNEL = Kernel(
     plan,
     MoonMathConfig,
     home="mi300x",
+    runs_on=("gfx942",),
     summary="MoonMath's bf16 forward attention for MI300X: two wave groups a phase apart, and a tail KV split",
     defaults={"dtype": "bf16"},
     space={"tail_split": [True, False], "swizzle": [True, False], "q_tiles": [2, 3], "v_place": ["l1", "lds"]},

@@ -310,6 +310,7 @@ KERNEL = Kernel(
     plan,
     LogitsConfig,
     home="kunpeng-lx2",
+    runs_on=("sme", "sm90"),
     summary="DeepSeek's indexer logits over a paged cache, as the Arm SME contest kernel or DeepGEMM runs them",
     problem=Logits,
     space=space,

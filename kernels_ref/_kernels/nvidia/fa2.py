@@ -153,6 +153,7 @@ KERNEL = Kernel(
     plan,
     Fa2Config,
     home="a100",
+    runs_on=("sm80", "sm89", "sm90"),
     summary="FlashAttention-2, with its split-KV kernel for decode and paged caches",
     space=space,
     optional_space={"stages": [1, 2], "pack_gqa": [True, False]},

@@ -244,6 +244,7 @@ KERNEL = Kernel(
     plan,
     StackConfig,
     home="h100",
+    runs_on=("sm90",),
     summary="FlashAttention-3: persistent and warp-specialised, for prefill, decode and absorbed MLA",
     space=space,
     optional_space={"stages": [1, 2, 3]},

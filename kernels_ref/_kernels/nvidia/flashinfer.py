@@ -270,6 +270,7 @@ KERNEL = Kernel(
     plan,
     FlashInferConfig,
     home="h100",
+    runs_on=("sm80", "sm89", "sm90"),
     summary="FlashInfer's fa2, fa3 and MLA kernels, with their host-side planners",
     space=space,
     optional_space={"stages": [1, 2, 3], "pack_gqa": [True, False]},

@@ -154,6 +154,7 @@ KERNEL = Kernel(
     plan,
     GpuConfig,
     home="h100",
+    runs_on=("sm90",),
     summary="DeepSeek's FlashMLA dense decode: absorbed MLA, with requests cut evenly over the SMs",
     defaults={"latent": True, "heads_kv": 1, "head_dim": MLA_WIDTHS[0], "head_dim_v": MLA_WIDTHS[1]},
     space=space,

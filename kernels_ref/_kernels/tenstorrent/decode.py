@@ -246,6 +246,7 @@ KERNEL = Kernel(
     plan,
     DecodeConfig,
     home="wormhole-n150",
+    runs_on=("wormhole", "blackhole"),
     summary="Tenstorrent's Flash-Decode: keys split over cores, and merged up a tree on the NoC",
     space=space,
     optional_space={"fidelity": tt.FIDELITIES},

@@ -179,6 +179,7 @@ KERNEL = Kernel(
     plan,
     PrefillConfig,
     home="wormhole-n150",
+    runs_on=("wormhole", "blackhole"),
     summary="Tenstorrent's prefill FlashAttention: Q chunks over cores, causal ones in pairs",
     space=space,
     optional_space={"fidelity": tt.FIDELITIES, "multicast": [False, True]},

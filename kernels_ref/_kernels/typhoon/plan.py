@@ -111,6 +111,7 @@ KERNEL = Kernel(
     plan,
     TyphoonConfig,
     home="ascend-910b",
+    runs_on=("ascend", "sm80", "sm89", "sm90"),
     summary="TyphoonMLA: naive attention on a shared prefix, absorb on the rest, with both up-projections",
     problem=Mla,
     space=space,
