@@ -189,6 +189,7 @@ def _reporter(progress: Progress, recording: Recording) -> Watcher:
 
 def _notes(done: Outcome) -> list[str]:
     notes = [f"A loop was unrolled, which is slow to simulate, because {why}." for why in done.call.unrolled_because]
+    notes += done.call.plan.notes
     if done.call.what_if:
         kernel, chip = done.call.kernel, done.call.chip
         notes.append(

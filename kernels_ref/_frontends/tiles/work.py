@@ -150,6 +150,8 @@ class Plan:
     """The name under which a profile keeps this kernel's fitted constants; by default, the kernel's."""
     alternatives: Sequence[Mapping[str, Any]] = ()
     """Changes to the config that may be faster. A simulation plays each, and keeps the fastest."""
+    notes: Sequence[str] = ()
+    """Sentences for the user, such as that a key which they set had no effect."""
 
 
 def check_item_count(count: int, limit: int = MAX_ITEMS, what: str = "work items") -> None:
