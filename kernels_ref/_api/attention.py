@@ -9,7 +9,7 @@ from kernels_ref._api.execute import execute
 from kernels_ref._api.output import like_queries
 from kernels_ref._calls.registry import KernelLike
 from kernels_ref._kernel import ConfigLike
-from kernels_ref.ir.formats import Array
+from kernels_ref.ir.formats import FORMATS, Array
 
 
 def attention(
@@ -28,8 +28,9 @@ def attention(
     hardware: ChipLike | None = None,
     **fields: Any,
 ) -> Array:
-    """softmax(q k^T * scale) v, on arrays shaped [batch, heads, seq, dim]. The output has q's type.
+    """softmax(q k^T * scale) v, on arrays shaped [batch, heads, seq, dim].
 
+    The output has q's type, except that fp8 gives bf16 from a kernel that writes that, such as fa3.
     `lengths` and `lengths_q` give each sequence's keys and queries. With a `block_table`, k and v are
     [pages, heads, page_size, dim]. `fields` are other workload fields, such as `softcap`, `layout`, `latent`,
     or a `dtype` to compute in.
@@ -37,4 +38,4 @@ def attention(
     inputs = {"q": q, "k": k, "v": v, "lengths": lengths, "lengths_q": lengths_q, "block_table": block_table}
     workload = {"causal": causal, "scale": scale, "window": window, **fields}
     done = execute(kernel, workload, config=config, hardware=hardware, inputs=inputs)
-    return like_queries(done.output, q)
+    return like_queries(done.output, q, widened=done.output.dtype != FORMATS[done.workload.dtype].dtype)

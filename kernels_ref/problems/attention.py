@@ -1,8 +1,8 @@
 """Softmax attention: MHA, GQA, MQA and absorbed MLA, for decode and prefill."""
 
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,9 @@ class Lengths(NamedTuple):
 class Attention(Problem):
     """The tensors `q`, `k`, `v` and `out`. With a latent cache, `v` is None: it is inside `k`."""
 
+    _output_types: ClassVar[Mapping[str, str]] = {}
+    """By the type of Q, where the output has another."""
+
     def __init__(self, workload: Workload) -> None:
         workload.check()
         refuse_others(workload, FIELDS, "An attention kernel")
@@ -46,7 +49,8 @@ class Attention(Problem):
             return Tensor(name, shape, w.kv_dtype, "input", w.keys_each, w.page_size, w.shared_prefix)
 
         self.q = Tensor("q", (w.batch, w.heads_q, rows, w.head_dim), w.dtype, "input", active)
-        self.out = Tensor("out", (w.batch, w.heads_q, rows, w.head_dim_v), w.dtype, "output", active)
+        written = self._output_types.get(w.dtype, w.dtype)
+        self.out = Tensor("out", (w.batch, w.heads_q, rows, w.head_dim_v), written, "output", active)
         self.k = cache("k", w.head_dim)
         self.v = None if w.latent else cache("v", w.head_dim_v)
         self.cache = (self.k,) if self.v is None else (self.k, self.v)
@@ -177,7 +181,8 @@ class Attention(Problem):
         return self._canonical(out)
 
     def check(self, arrays: Arrays, output: Array) -> Check:
-        return attention_oracle.check(self.workload, arrays, output, self.score)
+        attend = partial(attention_oracle.attend, written=self.out.format)
+        return attention_oracle.check(self.workload, arrays, output, self.score, attend)
 
     def score(self, scores: Array, head: Array, distance: Array) -> Array:
         """Override this to tell the oracle of a variant of attention. The arguments broadcast together.
@@ -192,6 +197,12 @@ class Attention(Problem):
     def _pages(self) -> list[int]:
         w = self.workload
         return [-(-max(0, keys - w.shared_prefix) // (w.page_size or 1)) for keys in w.keys_each]
+
+
+class WideOutput(Attention):
+    """Attention for a kernel that writes bf16 when its inputs are fp8."""
+
+    _output_types: ClassVar[Mapping[str, str]] = {"fp8": "bf16"}
 
 
 def check_block_table(table: Array, pages: list[int], pool: int) -> None:

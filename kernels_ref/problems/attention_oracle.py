@@ -14,13 +14,13 @@ _SCORES_AT_ONCE = 2**22
 
 # From scaled scores, query heads and distances to the scores that a variant of attention wants.
 Score = Callable[[Array, Array, Array], Array]
-# The signature of `attend`, for a problem that has a tolerance of its own.
+# `attend`, or the like of it from a problem that has a tolerance of its own.
 Attend = Callable[..., tuple[Array, Array]]
 
 
-def check(workload: Workload, arrays: Arrays, output: Array, score: Score, inner: Attend | None = None) -> Check:
+def check(workload: Workload, arrays: Arrays, output: Array, score: Score, inner: Attend) -> Check:
     """Compare an output, in the workload's layout, with the oracle."""
-    expected, tolerance = reference(workload, arrays, score, inner or attend)
+    expected, tolerance = reference(workload, arrays, score, inner)
     return compare(output.swapaxes(1, 2) if workload.layout == "bshd" else output, expected, tolerance)
 
 
@@ -58,12 +58,13 @@ def attend(
     softcap: float | None,
     format: str,
     adjust: Callable[[Array], Array] = np.asarray,
+    written: str | None = None,
 ) -> tuple[Array, Array]:
     """softmax(q k^T) v over the keys that each row has `seen`, and the tolerance of each element.
 
     A kernel rounds each weight and each partial result to the operand format, which adds noise like a
     random walk and a bias where it truncates. It also computes scores in fp32, whose error the
-    exponential magnifies. Last, it rounds the output.
+    exponential magnifies. Last, it rounds the output to the format that it is `written` in, by default the same.
     """
     with np.errstate(all="ignore"):
         scores = q @ k.T * scale
@@ -77,8 +78,8 @@ def attend(
         weights /= np.where(total == 0, 1, total)
         out, mass, noise = weights @ v, weights @ np.abs(v), np.sqrt(weights**2 @ v**2)
 
-        stored = FORMATS[format]
-        operand = FORMATS["bf16"] if stored.block else stored
+        stored = FORMATS[written or format]
+        operand = FORMATS["bf16" if FORMATS[format].block else format]
         arithmetic = FORMATS["fp64" if format == "fp64" else "fp32"]
         rounding = operand.roundoff * (4 * noise + 3 * np.abs(out) + mass / 32)
         largest = np.where(seen, size, 0).max(axis=-1, keepdims=True)

@@ -1,3 +1,5 @@
+import ml_dtypes
+import numpy as np
 import pytest
 from nvidia_checks import (
     OTHER_CHIPS,
@@ -11,7 +13,7 @@ from nvidia_checks import (
     tiles,
 )
 
-from kernels_ref import Refusal
+from kernels_ref import Refusal, attention, execute, load_kernel, quantize
 
 GQA = {"heads_q": 6, "heads_kv": 2}
 MLA = {"heads_kv": 1, "head_dim": 576, "head_dim_v": 512, "latent": True}
@@ -68,6 +70,27 @@ def test_tiles(width, rows, plain, causal, gathered, fp8):
     ):
         s = planned("fa3", {"heads_q": 32, "seq_q": 1024, "head_dim": width, **change})
         assert (tiles(s), main_launch(s).resident) == ((rows, keys), 1)
+
+
+def test_fp8_inputs_write_bf16():
+    s = planned("fa3", {"heads_q": 16, "seq_q": "8k", "dtype": "fp8"})
+    assert counted(s).written["out"] == s.problem.compulsory_bytes["out"] == 33_554_432
+
+    done = execute("fa3", {"seq_q": 20, "seq_kv": 50, "dtype": "fp8"}, check=True)
+    values = done.output.astype(np.float32)
+    assert done.check.passed and done.output.dtype == ml_dtypes.bfloat16
+    assert (quantize(values, "fp8") != values).mean() > 0.8
+    q, k, v = (done.inputs[name].astype(ml_dtypes.float8_e4m3fn) for name in "qkv")
+    assert attention(q, k, v, kernel="fa3").tobytes() == done.output.tobytes()
+    assert attention(q, k, v).dtype == q.dtype
+
+
+def test_the_oracle_allows_a_bf16_output_no_fp8_step():
+    # With one key, the output is V. Rounded fp8 weights may cost 45% of it, and an fp8 output another 18%.
+    workload = {"seq_kv": 1, "dtype": "fp8"}
+    arrays = {name: np.ones((1, 1, 1, 128)) for name in "qkv"}
+    passed = [load_kernel(name).pose(workload).check(arrays, 1.5 * arrays["v"]).passed for name in ("flash", "fa3")]
+    assert passed == [True, False]
 
 
 def test_the_forks_have_a_short_decode_tile():

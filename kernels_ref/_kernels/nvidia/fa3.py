@@ -30,7 +30,7 @@ from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv
 from kernels_ref._marks import DECODE, Generation, Mark
 from kernels_ref._stacks.serving import STACKS
-from kernels_ref.problems.attention import Attention, Lengths
+from kernels_ref.problems.attention import Attention, Lengths, WideOutput
 
 _WIDTHS = (64, 96, 128, 192, 256)
 _MOST_BLOCKS_UNSPLIT = 4
@@ -246,6 +246,7 @@ KERNEL = Kernel(
     home="h100",
     runs_on=("sm90",),
     summary="FlashAttention-3: persistent and warp-specialised, for prefill, decode and absorbed MLA",
+    problem=WideOutput,
     space=space,
     optional_space={"stages": [1, 2, 3]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "stages": "kStages", "splits": "num_splits"},

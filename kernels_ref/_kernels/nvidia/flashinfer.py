@@ -37,7 +37,7 @@ from kernels_ref._library.softmax import Sweep
 from kernels_ref._library.tiling import Tiling, cdiv, round_up
 from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import FORMATS
-from kernels_ref.problems.attention import Attention, Lengths
+from kernels_ref.problems.attention import Attention, Lengths, WideOutput
 
 _WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))
 _WARPS = 4
@@ -272,6 +272,7 @@ KERNEL = Kernel(
     home="h100",
     runs_on=("sm80", "sm89", "sm90"),
     summary="FlashInfer's fa2, fa3 and MLA kernels, with their host-side planners",
+    problem=WideOutput,
     space=space,
     optional_space={"stages": [1, 2, 3], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "cta_tile_q", "tile_kv": "cta_tile_kv"},
