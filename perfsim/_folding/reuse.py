@@ -10,6 +10,15 @@ from kernels_ref import ir
 from kernels_ref.ir import BASE, BOTTOM, ENTRY, LEFT, TOP, Array
 
 
+class _Group(NamedTuple):
+    """The items that run one program: their places in the order, their tasks and their coordinates."""
+
+    tasks: ir.Tasks
+    place: Array
+    task: Array
+    coordinates: Array
+
+
 class _Pieces(NamedTuple):
     """Rows `low` to `high`, counted from `origin`, that the items at some places load, at `each` bytes a row."""
 
@@ -26,12 +35,20 @@ def first_loads(launch: ir.Launch, items: Array) -> dict[str, Array]:
 
     Loads that count their rows from the same place are taken to fill in all that lies between them.
     """
-    found = defaultdict(list)
-    for group in launch.each_group():
-        for buffer, pieces in _pieces(launch, *group, items):
-            found[buffer].append(pieces)
-    joined = {buffer: _Pieces(*map(np.concatenate, zip(*own, strict=True))) for buffer, own in found.items()}
-    return {buffer: np.bincount(own.place, _new_rows(own) * own.each, len(items)) for buffer, own in joined.items()}
+    loads, tasks_of = defaultdict(list), launch.task[items]
+    for tasks, numbers in launch.each_group():
+        place = np.flatnonzero((tasks_of >= numbers.start) & (tasks_of < numbers.stop))
+        group = _Group(tasks, place, tasks_of[place] - numbers.start, launch.coordinates.take(items[place], axis=0))
+        for number, (op, _) in enumerate(tasks.program.transfers):
+            if isinstance(op, ir.Load) and not op.access.buffer.on_chip:
+                loads[op.access.buffer.name].append((group, number))
+    found = {}
+    for buffer, own in loads.items():  # one at a time, as a large launch's pieces take much memory
+        pieces, *more = (part for load in own for part in _pieces(*load))
+        if more:
+            pieces = _Pieces(*map(np.concatenate, zip(pieces, *more, strict=True)))
+        found[buffer] = np.bincount(pieces.place, _new_rows(pieces) * pieces.each, len(items))
+    return found
 
 
 def _new_rows(pieces: _Pieces) -> Array:
@@ -48,29 +65,24 @@ def _new_rows(pieces: _Pieces) -> Array:
     return np.asarray(rows)
 
 
-def _pieces(launch: ir.Launch, tasks: ir.Tasks, numbers: slice, items: Array) -> Iterator[tuple[str, _Pieces]]:
-    """For each load from DRAM that some tasks make: its buffer, and what their items take of it."""
-    task = launch.task[items] - numbers.start
-    place = np.flatnonzero((task >= 0) & (task < len(tasks)))
-    task, coordinates = task[place], launch.coordinates.take(items[place], axis=0)
-    for number, (op, _) in enumerate(tasks.program.transfers):
-        access, values = op.access, tasks.places[:, number]
-        if not isinstance(op, ir.Load) or access.buffer.on_chip:
-            continue
-        low, high = values[:, TOP], values[:, BOTTOM]
-        high = np.maximum(low, high if access.rows.loop is not None else np.minimum(high, low + access.rows.size))
-        each = tasks.moved[:, number] / np.maximum(high - low, 1)
-        each = np.minimum(each, ir.row_bytes(access.buffer.width, *access.buffer.encoding))
-        slopes = ir.slopes([access.base, access.entry], coordinates.shape[1])
-        base = values[:, BASE][task] + coordinates @ slopes[:, 0]
-        found = [whole := _Pieces(place, base, values[:, LEFT][task], low[task], high[task], each[task])]
-        if table := access.table:  # its first run may be one that others share
-            entry = values[:, ENTRY][task] + coordinates @ slopes[:, 1]
-            run = table.run(entry + whole.low // access.ways)
-            following = np.minimum(run + 1, len(table.starts) - 1)
-            edge = np.clip((table.starts[following] - entry) * access.ways, whole.low, whole.high)
-            first, rest = (base + table.rows[own] - table.starts[own] + entry for own in (run, following))
-            found = [whole._replace(origin=first, high=edge), whole._replace(origin=rest, low=edge)]
-        for pieces in found:
-            kept = pieces.high > pieces.low
-            yield access.buffer.name, pieces if kept.all() else _Pieces(*(column[kept] for column in pieces))
+def _pieces(group: _Group, number: int) -> Iterator[_Pieces]:
+    """What a group's items take in one of its program's loads."""
+    tasks, place, task, coordinates = group
+    access, values = tasks.program.transfers[number][0].access, tasks.places[:, number]
+    low, high = values[:, TOP], values[:, BOTTOM]
+    high = np.maximum(low, high if access.rows.loop is not None else np.minimum(high, low + access.rows.size))
+    each = tasks.moved[:, number] / np.maximum(high - low, 1)
+    each = np.minimum(each, ir.row_bytes(access.buffer.width, *access.buffer.encoding))
+    slopes = ir.slopes([access.base, access.entry], coordinates.shape[1])
+    base = values[:, BASE][task] + coordinates @ slopes[:, 0]
+    found = [whole := _Pieces(place, base, values[:, LEFT][task], low[task], high[task], each[task])]
+    if table := access.table:  # its first run may be one that others share
+        entry = values[:, ENTRY][task] + coordinates @ slopes[:, 1]
+        run = table.run(entry + whole.low // access.ways)
+        following = np.minimum(run + 1, len(table.starts) - 1)
+        edge = np.clip((table.starts[following] - entry) * access.ways, whole.low, whole.high)
+        first, rest = (base + table.rows[own] - table.starts[own] + entry for own in (run, following))
+        found = [whole._replace(origin=first, high=edge), whole._replace(origin=rest, low=edge)]
+    for pieces in found:
+        kept = pieces.high > pieces.low
+        yield pieces if kept.all() else _Pieces(*(column[kept] for column in pieces))
