@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hwspecs._schema.chip import Chip
+from hwspecs._schema.chip import OVERRIDE, Chip
 from hwspecs._schema.features import with_features
 from hwspecs.support.errors import InputError, shown, unknown
 from hwspecs.support.files import FilePath, check_version, read_table, write_text
@@ -26,7 +27,13 @@ _SPELLINGS = {
     "kunpeng": "kunpeng-lx2",
     "m4": "apple-m4",
 }
-_LABELS = ("schema", "name", "description", "architecture", "sibling", "same_cores", "sources", "pinned")
+_LABELS = ("schema", "name", "description", "architecture", "origin", "sibling", "same_cores", "sources", "pinned")
+# A chip's named parts, and the least that a new one needs if it is to have an effect.
+_PARTS = {
+    "memories": ("memory", ("holds", "capacity")),
+    "units": ("unit", ("kind", "rates")),
+    "caches": ("cache", ("capacity", "bandwidth", "latency")),
+}
 _MAX_BASES = 8
 
 ChipLike = Chip | FilePath | Mapping[str, Any]
@@ -47,11 +54,22 @@ def load_chip(chip: ChipLike, changes: Mapping[str, object] | None = None) -> Ch
     else:
         found = chip if isinstance(chip, Chip) else _find(str(chip), Path(), 0)
     if changes:
-        found = _derived(found, _nested(changes), f"Changing {found.name}")
-    for key, relative in (("sibling", found.sibling), ("same_cores", found.same_cores)):
-        if relative is not None and relative not in chip_names():
+        found = _overridden(found, _nested(changes))
+    for key in ("origin", "sibling", "same_cores"):
+        if (relative := getattr(found, key)) is not None and relative not in chip_names():
             raise InputError(f"{found.name}: {key}: {unknown('built-in chip', relative, chip_names())}")
     return found
+
+
+def lineage(chip: Chip) -> list[Chip]:
+    """A chip, and then the built-in ones whose fitted constants stand in for its own, the nearest first."""
+    chips, name = [chip], chip.sibling
+    if chip.origin not in (None, chip.name) and name in (None, _built_in(str(chip.origin)).sibling):
+        name = chip.origin  # it has a new name, and no sibling of the user's choosing
+    while name in chip_names() and all((name, name) != (other.name, other.origin) for other in chips):
+        chips.append(_built_in(str(name)))
+        name = chips[-1].sibling
+    return chips
 
 
 def chip_data(chip: Chip) -> dict[str, Any]:
@@ -109,7 +127,10 @@ def _find(name: str, folder: Path, depth: int) -> Chip:
     if (plain := _SPELLINGS.get(plain, plain)) in chip_names():
         return _built_in(plain)
     if not (plain.endswith(_SUFFIXES) or "/" in name):
-        raise unknown("chip", name, chip_names())
+        raise InputError(
+            f"{unknown('chip', name, chip_names())} For another chip, give a file of its figures; "
+            "`perfsim hw h100 --out mine.toml` writes one to start from."
+        )
     path = folder / Path(name).expanduser()
     return _from_table({"name": path.stem} | read_table(path), str(path), path.parent, depth)
 
@@ -121,7 +142,7 @@ def _built_in(name: str) -> Chip:
         data = _merged(chip_data(base := _built_in(data.pop("base"))), data) | {
             "sources": [*chip_data(base)["sources"], *data["sources"]]
         }
-    return Chip.parse(data, name)
+    return Chip.parse(data | {"origin": name}, name)
 
 
 def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -> Chip:
@@ -142,16 +163,31 @@ def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -
     return _derived(parent, data, path)
 
 
-def _derived(base: Chip, changes: dict[str, Any], where: str) -> Chip:
+def _overridden(chip: Chip, changes: dict[str, Any]) -> Chip:
+    """A chip with changes for one run. A name that it lacks is taken for a slip, unless a whole part comes with it."""
+    data, where = chip_data(chip), f"Changing {chip.name}"
+    changes = _respelt(data, changes)
+    for table, (what, needs) in _PARTS.items():
+        for name, part in changes[table].items() if isinstance(changes.get(table), dict) else ():
+            if name not in data[table] and not (isinstance(part, dict) and part.keys() >= set(needs)):
+                has = f"It has {', '.join(data[table])}" if data[table] else "It has none"
+                raise InputError(
+                    f"{where}: there is no {what} {shown(name)}. {has}. To add one, set its {', '.join(needs)}."
+                )
+    return _derived(chip, changes, where, OVERRIDE)
+
+
+def _derived(base: Chip, changes: dict[str, Any], where: str, cite: str = "set by the user") -> Chip:
     """`base` with changes. What the user sets is pinned, so that no fitted constant overrides it."""
+    changes = _respelt(chip_data(base), changes)
     changed = [path for path, _ in _leaves(changes) if path.split(".")[0] not in _LABELS]
     data = _merged(chip_data(base), changes)
     if "sibling" not in changes and data["name"] != base.name and base.name in chip_names():
-        data["sibling"] = base.name
+        data["sibling"] = base.origin
     if "sources" not in changes:
         data["sources"] = [
             *data["sources"],
-            {"basis": "assumed", "cite": "set by the user", "figures": changed},
+            {"basis": "assumed", "cite": cite, "figures": changed},
         ]
     chip = Chip.parse(data, where)
     chip = chip if "features" in changes else with_features(chip, base)
@@ -160,22 +196,31 @@ def _derived(base: Chip, changes: dict[str, Any], where: str) -> Chip:
 
 def _pin_departures(chip: Chip) -> Chip:
     """Pin what a whole file changes in the built-in chip that it was written from."""
-    origin = next((name for name in (chip.name, chip.sibling) if name in chip_names()), None)
+    # A file of version 0.1 names no origin, and lacks some other keys.
+    described = (name for name in chip_names() if chip.description and _built_in(name).description == chip.description)
+    clues = chain([chip.origin], described, [chip.name, chip.sibling])
+    origin = next((name for name in clues if name in chip_names()), None)
     if origin is None:
         return chip
-    unwritten = {"architecture", "cluster", "same_cores"} - chip.model_fields_set  # as in every file of version 0.1
+    unwritten = {"architecture", "cluster", "origin", "same_cores"} - chip.model_fields_set
     chip = chip.model_copy(update={key: getattr(_built_in(origin), key) for key in unwritten})
     theirs = figures(_built_in(origin))
     changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
 
 
+def _respelt(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes with their keys in the letter case of `base`."""
+    spelt = {key.lower(): key for key in base}
+    found = {spelt.get(key.lower(), key): value for key, value in changes.items()}
+    inner = [key for key, value in found.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
+    return found | {key: _respelt(base[key], found[key]) for key in inner}
+
+
 def _merged(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
-    spelt = {key.lower(): key for key in base}
-    for given, value in changes.items():
-        key = spelt.get(given.lower(), given)
-        if value is None or value == "none":
+    for key, value in changes.items():
+        if value is None or str(value).lower() == "none":
             merged.pop(key, None)
         elif isinstance(value, dict) and isinstance(merged.get(key), dict):
             merged[key] = _merged(merged[key], value)

@@ -1,7 +1,17 @@
 """What the other two packages may know of chips, beside `hwspecs.support`. Users are promised `hwspecs` itself."""
 
-from hwspecs._catalog import ChipLike, chip_data, chip_names, chip_schema, figures, load_chip, save_chip, saved_chip
-from hwspecs._schema.chip import Cache, Chip
+from hwspecs._catalog import (
+    ChipLike,
+    chip_data,
+    chip_names,
+    chip_schema,
+    figures,
+    lineage,
+    load_chip,
+    save_chip,
+    saved_chip,
+)
+from hwspecs._schema.chip import Cache, Chip, Rate
 from hwspecs._schema.noc import Link, Network, Noc, Position
 
 __all__ = [
@@ -12,10 +22,12 @@ __all__ = [
     "Network",
     "Noc",
     "Position",
+    "Rate",
     "chip_data",
     "chip_names",
     "chip_schema",
     "figures",
+    "lineage",
     "load_chip",
     "save_chip",
     "saved_chip",

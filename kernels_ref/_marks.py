@@ -31,8 +31,9 @@ SHARED_MARKS = {
     "parts": Mark("Fetching one more partial result in a merge launch", "cycles", 3_000, 200),
 }
 # The generations that lend their prices, most alike first. All leave the shared marks.
-PREFILL = ("flash", "fa3", "fa2", "aiter-v3", "tt-prefill", "flash-decode")
-DECODE = ("flash-decode", "fa3", "fa2", "tt-decode", "aiter-v3", "flash")
+_LATENT = ("fa3-mla", "flashinfer-mla")
+PREFILL = ("flash", "fa3", "fa2", "aiter-v3", "tt-prefill", "flash-decode", *_LATENT)
+DECODE = ("flash-decode", "fa3", "fa2", "tt-decode", "aiter-v3", "flash", *_LATENT)
 
 
 class Generation(NamedTuple):

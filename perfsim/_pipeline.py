@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from hwspecs.interface import ChipLike, chip_data, chip_names, load_chip, saved_chip
 from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.files import FilePath, check_writable
-from hwspecs.support.units import format_bytes
 from kernels_ref.interface import (
     Call,
     ConfigLike,
@@ -19,7 +18,7 @@ from kernels_ref.interface import (
     prepare,
     with_inputs,
 )
-from kernels_ref.problems.workload import WorkloadLike
+from kernels_ref.problems.workload import WorkloadLike, how_read
 from perfsim._folding.budget import DEFAULT, EXACT, Budget
 from perfsim._folding.fold import play_within
 from perfsim._model.call import Conditions, Timed, Watcher
@@ -27,11 +26,13 @@ from perfsim._model.recording import Recording
 from perfsim._model.run import Process, Run
 from perfsim._profiles.basis import Fitted, fitted
 from perfsim._profiles.constants import with_figures
+from perfsim._profiles.effects import ineffective
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile
 from perfsim._request.case import Settings, read_case
 from perfsim._request.totals import whole_model
 from perfsim._results import trace as tracing
 from perfsim._results.assemble import assemble
+from perfsim._results.notes import call_notes
 from perfsim._results.result import Replay, Result, Trace
 
 MAX_EXACT_OPS = 20_000_000_000
@@ -97,7 +98,12 @@ def simulate(
     else:
         done = play_fastest(call, constants, settings, EXACT if exact else DEFAULT, progress)
 
-    call, notes, spans, totals = done.call, _notes(done), None, None
+    call, spans, totals = done.call, None, None
+    notes = [
+        *how_read(case.own),
+        *ineffective(call, settings.cache, settings.timing),
+        *call_notes(call, done.recording.footprint, done.timed.seconds, settings.cache),
+    ]
     if timeline or trace is not None:
         spans = tracing.trace(done.recording, done.conditions, None if isinstance(timeline, bool) else timeline)
         notes += [spans.note] if spans.note else []
@@ -185,20 +191,3 @@ def _reporter(progress: Progress, recording: Recording) -> Watcher:
             progress(earlier + run.steps, recording.steps)
 
     return report
-
-
-def _notes(done: Outcome) -> list[str]:
-    notes = [f"A loop was unrolled, which is slow to simulate, because {why}." for why in done.call.unrolled_because]
-    notes += done.call.plan.notes
-    if done.call.what_if:
-        kernel, chip = done.call.kernel, done.call.chip
-        notes.append(
-            f"This is a what-if: the real {kernel.name} runs on {', '.join(kernel.runs_on or ())} only, "
-            f"and {chip.name} is {chip.architecture or 'of no named architecture'}."
-        )
-    if (size := done.recording.footprint) > (capacity := done.fit.chip.dram.capacity):
-        notes.append(
-            f"Warning: this call's tensors take {format_bytes(size)}, which exceeds the "
-            f"{format_bytes(capacity)} of memory on {done.fit.chip.name}."
-        )
-    return notes

@@ -25,6 +25,7 @@ MAX_CORES = 16_384
 OPERATIONS = ("matmul", "alu", "exp")
 NUMBER_TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bfp8", "bfp4")
 
+OVERRIDE = "set by the user as an override"
 SPACES = ("scratch", "registers")
 Feature = Literal["warps", "warpgroups", "outer-products", "circular-buffers"]
 Count = Annotated[int, Field(ge=1, le=MAX_CORES)]
@@ -132,6 +133,12 @@ class Rate(NamedTuple):
     unit: str
     per_cycle: float
     shape: Shape
+    keys: tuple[str, ...] = ()
+    """Those of the unit's rates that it follows from, the main one first."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [f"units.{self.unit}.rates.{key}" for key in self.keys]
 
 
 class Chip(Model):
@@ -141,6 +148,7 @@ class Chip(Model):
     name: str = Field(min_length=1, max_length=100)
     description: str = ""
     architecture: str | None = Field(None, description="Its instruction set, such as sm90: whose kernels run on it")
+    origin: str | None = Field(None, description="The built-in chip that this one is, or was made from")
     sibling: str | None = Field(None, description="The chip whose fitted constants stand in for its own")
     same_cores: str | None = Field(None, description="A chip whose kernels' constants serve here, but not its figures")
     features: tuple[Feature, ...] = Field((), description="What plans may ask for; by default, what the figures imply")
@@ -191,6 +199,11 @@ class Chip(Model):
         return tuple(dict.fromkeys([*SPACES, *(memory.holds for memory in self.memories.values() if memory.holds)]))
 
     @property
+    def overridden(self) -> set[str]:
+        """The figures that were changed for one run, as opposed to in a file."""
+        return {path for source in self.sources if source.cite == OVERRIDE for path in source.figures}
+
+    @property
     def hands_over(self) -> bool:
         """Whether the matrix and vector units share no memory, so that tiles cross through global memory."""
         reach = {unit.kind: set(unit.reaches) for unit in self.units.values()}
@@ -206,16 +219,16 @@ class Chip(Model):
             for name, unit in self.units.items():
                 if key not in unit.rates:
                     continue
-                rate = unit.rates[key]
+                rate, keys = unit.rates[key], [key]
                 if key == f"{operation}/{mode}" and format:
-                    own, usual = (
-                        unit.rates.get(f"{operation}/{f}", unit.rates.get(operation)) for f in (format, "bf16")
-                    )
+                    typed = [k if (k := f"{operation}/{f}") in unit.rates else operation for f in (format, "bf16")]
+                    own, usual = map(unit.rates.get, typed)
                     if usual and not own:
                         continue
                     if usual and own and own != usual:
                         rate = rate * own / usual if own > usual else min(rate, own)
-                return Rate(name, rate, unit.mode_shapes.get(mode, unit.shape))
+                        keys += typed
+                return Rate(name, rate, unit.mode_shapes.get(mode, unit.shape), tuple(keys))
         raise Refusal(f"{self.name} has no unit for '{operation}'. {suggestion(operation, OPERATIONS)}")
 
     def peak_flops(self, format: str = "bf16", mode: str = "") -> float:

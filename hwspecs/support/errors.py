@@ -1,7 +1,10 @@
 """The errors that users see, and the wording that they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_NUMBERED = re.compile(r"[a-z]*\d[a-z\d]*")
 
 
 class InputError(ValueError):
@@ -23,8 +26,10 @@ def shown(value: object, limit: int = 60) -> str:
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
-    names = list(known)
-    near = difflib.get_close_matches(str(name)[:100].lower(), names, n=1, cutoff=0.7)
+    names, given = list(known), str(name)[:100].lower()
+    # Another model number is another thing, not a slip: b200 is no h200, and fp4 no fp64.
+    alike = [own for own in names if _NUMBERED.findall(own.lower()) == _NUMBERED.findall(given)]
+    near = difflib.get_close_matches(given, alike, n=1, cutoff=0.7)
     if near:
         return f"Did you mean '{near[0]}'?"
     listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")

@@ -47,15 +47,17 @@ class Dimension:
         unit = unit.replace(" ", "").replace("\N{MICRO SIGN}", "u").replace("\N{GREEK SMALL LETTER MU}", "u")
         if "b" in unit and unit[0].isupper():  # "Gb/s" means bits
             return None
-        spellings = {name.lower().rstrip("s") or "s": scale for name, scale in self.units.items()}
-        return spellings.get(unit.lower().rstrip("s") or unit.lower())
+        if unit[:1] in "mM" and unit[:1].swapcase() + unit[1:] in self.units and unit[1:] in self.units:
+            return None  # "mHz" is not "MHz", nor "Ms" "ms", though "mhz" can only be meant as the first
+        spellings = {name.lower(): scale for name, scale in self.units.items()}
+        return spellings.get(unit.lower()) or spellings.get(unit.lower().removesuffix("s"))
 
 
 SIZE = Dimension("size", {f"{p}B": s for p, s in _PREFIXES.items()}, "64 KiB")
 BANDWIDTH = Dimension("bandwidth", {f"{p}B/s": s for p, s in _PREFIXES.items()}, "288 GB/s")
 FREQUENCY = Dimension("frequency", {f"{p}Hz": s for p, s in _DECIMAL.items()}, "1.35 GHz")
 DURATION = Dimension("time", {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}, "2.4 us")
-CYCLES = Dimension("cycle count", {"cycles": 1.0}, "280 cycles")
+CYCLES = Dimension("cycle count", {"cycle": 1.0, "cycles": 1.0}, "280 cycles")
 WIDTH = Dimension("width in bytes a cycle", {"B/cycle": 1.0}, "32 B/cycle")
 RATE = Dimension("rate a cycle", {"op/cycle": 1.0, "FLOP/cycle": 1.0}, "4096 FLOP/cycle")
 DROOP = Dimension("clock droop", {"%/PFLOPS": 0.01}, "25 %/PFLOPS")

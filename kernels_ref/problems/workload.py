@@ -59,6 +59,16 @@ def parse_lengths(value: object) -> int | tuple[int, ...]:
     return lengths
 
 
+def how_read(fields: Mapping[str, Any]) -> list[str]:
+    """A note for each list of lengths that may have been meant as one number, with commas between its thousands."""
+    return [
+        f"{name} {text} was read as {text.count(',') + 1} sequences, of {text.replace(',', ' and ')} tokens. For one "
+        f"length, write {text.replace(',', '')}; for the list without this note, {text.replace(',', '|')}."
+        for name in ("seq_q", "seq_kv", *RELATIVE_LENGTHS)
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text := str(fields.get(name)).strip())
+    ]
+
+
 def _bounded_lengths(value: object) -> int | tuple[int, ...]:
     lengths = parse_lengths(value)
     for length in lengths if isinstance(lengths, tuple) else (lengths,):

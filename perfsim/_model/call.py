@@ -137,8 +137,9 @@ class _Player:
         yield env.process(run.play())
         if timeline:
             timeline.read(run)
+        played = outcome(run, overhead, wiring.positions, self._dirty)
         self._carry_over(run)
-        return outcome(run, overhead, wiring.positions)
+        return played
 
     def _cached(self, launch: LaunchRecording) -> dict[str, float]:
         """Roughly the share of each buffer that the launch will find in a cache, for its DRAM load."""

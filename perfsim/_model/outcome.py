@@ -8,7 +8,7 @@ import numpy as np
 from hwspecs.interface import Link, Position
 from kernels_ref.ir import Array
 from perfsim._model.links import link_named
-from perfsim._model.rules.records import column
+from perfsim._model.rules.records import column, only
 from perfsim._model.run import Run
 
 
@@ -22,6 +22,8 @@ class Played:
     clock: float
     reads: dict[str, list[float]]
     """By buffer: the bytes that reach each level."""
+    written_back: float
+    """The dirty bytes of earlier calls that it pushed out to DRAM."""
     cores: int
     busy: dict[str, float]
     """On the mean active core: the time of each kind of unit, of stalls, and of all (`core`)."""
@@ -38,7 +40,8 @@ class Played:
     byte_doubt: float
 
 
-def outcome(run: Run, overhead: float, positions: list[Position]) -> Played:
+def outcome(run: Run, overhead: float, positions: list[Position], dirty: float) -> Played:
+    """`dirty` is what the caches held of such bytes before the launch."""
     recording, clock, cores = run.recording, run.point.clock, len(run.recording.cores)
     busy: dict[str, float] = defaultdict(float)
     marks: dict[str, float] = defaultdict(float)
@@ -59,6 +62,7 @@ def outcome(run: Run, overhead: float, positions: list[Position]) -> Played:
         overhead=overhead,
         clock=clock,
         reads=_reads(run, recording.counts.read),
+        written_back=dirty - float(only(run.machine.totals, "dirty")),
         cores=cores,
         busy=busy,
         marks=marks,

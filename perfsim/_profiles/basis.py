@@ -1,15 +1,16 @@
 """Which constants a prediction uses, and so what it rests on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from hwspecs.interface import Chip, chip_names, load_chip
+from hwspecs.interface import Chip, chip_names, lineage, load_chip
 from hwspecs.support.errors import InputError, suggestion
-from hwspecs.support.units import Dimension
-from kernels_ref.interface import Call, declared_generation
-from perfsim._profiles.constants import chip_constants, figure, with_figures
-from perfsim._profiles.profile import Generation, Profile
+from hwspecs.support.units import SIZE, Dimension
+from kernels_ref.interface import Call, Kernel, declared_generation
+from perfsim._profiles.constants import DIRTY, chip_constants, figure, last_cache_bytes, with_figures
+from perfsim._profiles.coverage import range_of, uncovered
+from perfsim._profiles.profile import ChipFit, Generation, Profile, load_profile
 
 Basis = Literal["calibrated", "transferred", "datasheet"]
 
@@ -26,27 +27,30 @@ class Fitted:
     origin: str
 
 
+class Lender(NamedTuple):
+    """The chip and the generation that some constants were fitted to."""
+
+    chip: str
+    name: str
+    generation: Generation
+
+
 def fitted(call: Call, profile: Profile) -> Fitted:
     """The constants for a call. Its main generation says what they rest on."""
-    chip, figures = call.chip, fitted_figures(call.chip, profile)
-    found = {
-        name: find_generation(chip, (name, *declared_generation(name, call.kernel).borrows), profile)
-        for name in generations(call)
-    }
-    constants = {name: dict(entry[2].constants) for name, entry in found.items() if entry}
-    main = next(iter(found), "")
+    chip, figures, latent = call.chip, fitted_figures(call.chip, profile), call.problem.workload.latent
+    found = {name: find_generation(chip, name, call.kernel, latent, profile) for name in generations(call)}
+    constants = {name: dict(lender.generation.constants) for name, lender in found.items() if lender}
     basis: Basis = "datasheet"
     error, origin = None, "no timings of such a kernel on such a chip"
-    if entry := found.get(main):
-        owner, name, generation = entry
-        unchanged = not chip.pinned or (chip.name not in chip_names() and chip.name in profile.chips)
-        own = (
-            (owner, name) == (chip.name, main)
-            and unchanged
-            and all(e and e[:2] == (owner, n) for n, e in found.items())
-        )
-        basis, error = ("calibrated", generation.error_pct) if own else ("transferred", None)
-        origin = f"fitted to {name} on {owner}" + ("" if unchanged else ", before the chip was changed")
+    if main := next(iter(found.values()), None):
+        own = all(lender and lender[:2] == (chip.name, name) for name, lender in found.items())
+        departs = chip.pinned or (chip.name in chip_names() and chip.origin not in (None, chip.name))
+        changed = departs and (chip.name in chip_names() or chip.name not in profile.chips)
+        gap = uncovered(range_of(call), main.generation.ranges) if main.generation.ranges else ""
+        covered = own and not changed and not gap
+        basis, error = ("calibrated", main.generation.error_pct) if covered else ("transferred", None)
+        origin = f"fitted to {main.name} on {main.chip}" + (", before the chip was changed" if changed else "")
+        origin += f"; {gap}" if gap else ""
     return Fitted(with_figures(chip, figures), figures, constants, basis, error, origin)
 
 
@@ -57,12 +61,14 @@ def generations(call: Call) -> list[str]:
 
 
 def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
-    """A chip's own fitted figures; for the rest, its sibling's, in the same ratio to the data sheet."""
+    """A chip's own fitted figures; for the rest, its relatives', in the same ratio to the data sheet."""
     bounds = chip_constants(chip)
     figures: dict[str, float] = {}
-    for relative in reversed(_lineage(chip)):
-        for path, value in _figures(relative, profile).items():
-            if path not in bounds or (path in chip.pinned and (relative is not chip or chip.name in chip_names())):
+    for relative, fit in reversed(list(_fits(chip, profile))):
+        # The constants of a built-in chip were fitted to it as it ships, whatever has been changed since.
+        timed = load_chip(relative.name) if relative.name in chip_names() else relative
+        for path, value in _figures(timed, fit, chip).items():
+            if path not in bounds or (path in chip.pinned and timed is not chip):
                 continue
             if relative is not chip and figure(relative, path):
                 value *= figure(chip, path) / figure(relative, path)
@@ -70,39 +76,56 @@ def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
     return figures
 
 
-def find_generation(chip: Chip, names: Iterable[str], profile: Profile) -> tuple[str, str, Generation] | None:
-    """The first of some generations that has constants on a chip or a relative: that chip, its name, and those."""
-    relatives = _lineage(chip)
-    owners = [own.name for own in relatives] + [own.same_cores for own in relatives if own.same_cores]
-    for name in names:
-        for owner in owners:
-            if owner in profile.chips and name in profile.chips[owner].generations:
-                return owner, name, profile.chips[owner].generations[name]
-    return None
+def find_generation(chip: Chip, name: str, kernel: Kernel, latent: bool, profile: Profile) -> Lender | None:
+    """A generation's constants on a chip or a relative; or else those of the first that it borrows from.
+
+    A latent cache takes code of its own in every vendor's kernel, so lenders that were timed with the call's kind
+    of cache come before the others.
+    """
+    fits = {relative.name: fit for relative, fit in _fits(chip, profile)}
+    cousins = [relative.same_cores for relative in lineage(chip) if relative.same_cores]
+    fits |= {cousin: profile.chips[cousin] for cousin in cousins if cousin in profile.chips and cousin not in fits}
+    lenders = [
+        Lender(owner, wanted, fit.generations[wanted])
+        for wanted in (name, *declared_generation(name, kernel).borrows)
+        for owner, fit in fits.items()
+        if wanted in fit.generations
+    ]
+    return min(lenders, key=lambda own: own.name != name and not _timed_with(latent, own), default=None)
 
 
-def _lineage(chip: Chip) -> list[Chip]:
-    chips = [chip]
-    while (sibling := chips[-1].sibling) in chip_names() and all(sibling != other.name for other in chips):
-        chips.append(load_chip(str(sibling)))
-    return chips
+def _timed_with(latent: bool, lender: Lender) -> bool:
+    ranges = lender.generation.ranges
+    return not ranges or any(("latent" in own.options) == latent for own in ranges)
 
 
-def _figures(chip: Chip, profile: Profile) -> dict[str, float]:
-    if chip.name not in profile.chips:
-        return {}
-    known = chip_constants(load_chip(chip.name) if chip.name in chip_names() else chip)
-    figures = {}
-    for path, written in profile.chips[chip.name].figures.items():
-        where = f"The profile's {path} of {chip.name}"
+def _fits(chip: Chip, profile: Profile) -> Iterator[tuple[Chip, ChipFit]]:
+    """What a profile has for a chip and for its relatives, the nearest first."""
+    for relative in lineage(chip):
+        fit = profile.chips.get(relative.name)
+        namesake = relative.origin not in (None, relative.name) and fit == load_profile(None).chips.get(relative.name)
+        if fit and not namesake:  # a chip does not become another by taking its name
+            yield relative, fit
+
+
+def _figures(timed: Chip, fit: ChipFit, chip: Chip) -> dict[str, float]:
+    """The figures that were fitted on `timed`, for use on `chip`."""
+    known, figures = chip_constants(timed), {}
+    for path, written in fit.figures.items():
+        where = f"The profile's {path} of {timed.name}"
         if path not in known:
+            if path.split(".")[0] in {pinned.split(".")[0] for pinned in timed.pinned}:
+                continue  # the user has removed what it belongs to
             raise InputError(f"{where} is not a figure that can be fitted. {suggestion(path, known)}")
         constant = known[path]
         try:
+            if path == DIRTY and str(written).lower().endswith("b"):  # a size, which does not grow with the cache
+                figures[path] = SIZE.parse(written) / max(1, last_cache_bytes(chip))
+                continue
             value = constant.unit.parse(written) if isinstance(constant.unit, Dimension) else float(written)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
-        if not min(constant.low, figure(chip, path)) <= value <= max(constant.high, figure(chip, path)):
+        if not min(constant.low, figure(timed, path)) <= value <= max(constant.high, figure(timed, path)):
             raise InputError(
                 f"{where} is {written}, outside {constant.shown(constant.low)} to {constant.shown(constant.high)}."
             )

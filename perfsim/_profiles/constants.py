@@ -12,6 +12,7 @@ from kernels_ref.ir import PARTIAL
 
 MOST_A_CHIP = 10
 MOST_A_GENERATION = 8
+DIRTY = "dram.dirty"
 
 
 class Constant(NamedTuple):
@@ -49,7 +50,7 @@ _CHIP = {
     "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2, 3),
     "caches.*.usable": Constant("The share of the cache within which reuse always hits", "", 0.1, 1, 0.15),
     "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600, 2500),
-    "dram.dirty": Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
+    DIRTY: Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
     "overheads.host": Constant("What a call from the host adds", DURATION, 0, 50e-6, 3e-6),
     "overheads.graph": Constant("What replaying a graph adds", DURATION, 0, 10e-6, 1e-6),
 }
@@ -87,11 +88,22 @@ def chip_constants(chip: Chip) -> dict[str, Constant]:
         "dram.lockstep": chip.noc is None,
         "port.request": chip.dram.page is None,
         "port.handover": chip.port.handover is None,
-        "dram.dirty": not chip.caches,
+        DIRTY: not chip.caches,
         # Chips with a NoC hold one clock, and their links, not their ports or DRAM, limit streaming.
         **dict.fromkeys(("clock_droop", "port.miss_bandwidth", "dram.efficiency"), chip.noc is not None),
     }
     return {path: c for path, c in found.items() if not unused.get(path) and _lookup(chip, path) is not _ABSENT}
+
+
+def last_cache_bytes(chip: Chip) -> float:
+    return next((cache.capacity for cache in reversed(chip.caches.values())), 0.0)
+
+
+def written_figure(chip: Chip, path: str, value: float) -> float | str:
+    """As a profile keeps it. What earlier calls left dirty does not depend on the cache, so that is kept as a size."""
+    if path == DIRTY:
+        return f"{value * last_cache_bytes(chip) / 2**20:.4g} MiB"
+    return chip_constants(chip)[path].written(value)
 
 
 _ABSENT = object()

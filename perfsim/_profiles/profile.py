@@ -1,6 +1,7 @@
 """A profile: fitted constants by chip and by kernel generation, as a TOML or JSON file."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -11,17 +12,22 @@ from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_version, read_table, write_text
 from hwspecs.support.records import Model
 from perfsim._profiles.constants import kernel_constant
+from perfsim._profiles.coverage import Range
 
 SHIPPED = Path(__file__).with_name("profile.toml")
 _HEADER = "# Every value here is fitted, by `perfsim calibrate`. `perfsim hw CHIP` gives their meanings and units.\n"
 
 
 class Generation(Model):
-    """One kernel generation's constants, and their mean error on rows that they were not fitted to."""
+    """One kernel generation's constants, and their mean error on rows that they were not fitted to.
+
+    `ranges` hold all those rows. A profile of version 0.1 has none, and is taken to cover every call.
+    """
 
     constants: dict[str, float] = {}
     error_pct: float | None = Field(None, ge=0)
     rows: int = Field(0, ge=0)
+    ranges: tuple[Range, ...] = ()
 
 
 class ChipFit(Model):
@@ -60,7 +66,8 @@ class Profile(Model):
         else:
             import tomli_w
 
-            write_text(path, _HEADER + tomli_w.dumps(data))
+            text = re.sub(r"\[\n +(\d+),\n +(\d+),\n\]", r"[\1, \2]", tomli_w.dumps(data))  # a span on one line
+            write_text(path, _HEADER + text)
 
     def over(self, base: "Profile") -> "Profile":
         """This profile's values, and `base`'s where it has none."""

@@ -11,7 +11,7 @@ from perfsim._model.machine import shared_level
 from perfsim._model.outcome import Played
 from perfsim._profiles.basis import Fitted
 from perfsim._results.explain import explain
-from perfsim._results.result import Ceilings, NocLoad, Result, Shortcut, Stage, Traffic
+from perfsim._results.result import WRITE_BACK, Ceilings, NocLoad, Result, Shortcut, Stage, Traffic
 
 
 def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
@@ -29,7 +29,7 @@ def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
         tflops=problem.flops / seconds / 1e12 if seconds else 0.0,
         flops=problem.flops,
         flops_issued=sum(part.flops for part in counts),
-        floor_us=_floor(call) * 1e6,
+        floor_us=max(roofline(call)) * 1e6,
         bound=bound,
         why=why,
         traffic=_traffic(call, timed, chip),
@@ -55,10 +55,10 @@ def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
     )
 
 
-def _floor(call: Call) -> float:
-    """The roofline, in seconds: useful FLOPs at the peak rate, or compulsory bytes at data-sheet bandwidth."""
+def roofline(call: Call) -> tuple[float, float]:
+    """The seconds of the useful FLOPs at the peak rate, and of the compulsory bytes at data-sheet bandwidth."""
     problem = call.problem
-    return max(problem.floor_flops / _peak(call), sum(problem.compulsory_bytes.values()) / call.chip.dram.bandwidth)
+    return problem.floor_flops / _peak(call), sum(problem.compulsory_bytes.values()) / call.chip.dram.bandwidth
 
 
 def _main(call: Call, timed: Timed) -> list[Played]:
@@ -100,6 +100,8 @@ def _traffic(call: Call, timed: Timed, chip: Chip) -> list[Traffic]:
             for level in levels if out else ():
                 read[level, name] += back
                 written[level, name] += out
+    if pushed_out := round(sum(played.written_back for played in timed.launches)):
+        read["dram", WRITE_BACK], written["dram", WRITE_BACK] = 0, pushed_out
     order = {name: place for place, name in enumerate(("requested", *memories, "noc"))}
     first = {name: place for place, name in enumerate(("q", "k", "v", "out"))}
     return [

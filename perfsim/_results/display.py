@@ -7,7 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hwspecs.support.units import format_bytes
-from perfsim._results.result import Result, Shortcut
+from perfsim._results.result import WRITE_BACK, Result, Shortcut
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -100,7 +100,8 @@ def describe_check(check: Mapping[str, Any]) -> str:
 
 
 def title(result: Result) -> str:
-    return f"{result.kernel} on {result.hardware}: {format_time(result.time_us)}, bound by {result.bound}"
+    what_if = " (a what-if)" if result.what_if else ""
+    return f"{result.kernel} on {result.hardware}{what_if}: {format_time(result.time_us)}, bound by {result.bound}"
 
 
 def tables(result: Result) -> list[Table]:
@@ -110,6 +111,7 @@ def tables(result: Result) -> list[Table]:
         sizes = {
             (f"{row.tensor} {way}", row.level): size
             for row in result.traffic
+            if row.tensor != WRITE_BACK
             for way, size in (("read", row.read_bytes), ("written", row.write_bytes))
         }
         names = dict.fromkeys(name for (name, _), size in sizes.items() if size)
@@ -117,6 +119,8 @@ def tables(result: Result) -> list[Table]:
         if "k read" in names and "v read" in names:
             rows.append(["k + v read", *(f"{result.read_bytes(level, 'k', 'v'):,}" for level in levels)])
         rows.append(["all", *(f"{result.read_bytes(level) + result.write_bytes(level):,}" for level in levels)])
+        if result.write_bytes("dram", WRITE_BACK):
+            rows.append(["write-back of older data", *(f"{result.write_bytes(at, WRITE_BACK):,}" for at in levels)])
         found.append(Table(rows, ["bytes", *levels]))
     if len(result.stages) > 1:
         rows = [

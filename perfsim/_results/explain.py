@@ -11,8 +11,9 @@ from perfsim._model.outcome import Played
 from perfsim._results.result import Bound
 
 # A shared pipe that is busy for this share of a launch is its limit, whatever the cores do.
-_SATURATED = 0.8
+_SATURATED = 0.75
 _HALF = 0.5
+_PIPES = {"dram": "DRAM", "cache": "the cache", "noc": "the busiest NoC link"}
 
 
 def explain(call: Call, timed: Timed, chip: Chip) -> tuple[Bound, str, dict[str, float]]:
@@ -31,6 +32,8 @@ def explain(call: Call, timed: Timed, chip: Chip) -> tuple[Bound, str, dict[str,
     bound, why = _limiter(*pairs[longest], len(call.launches[longest]), busy[longest], chip)
     if len(pairs) > 1:
         why = f"In the '{call.launches[longest].name}' launch, {why}"
+    if utilization.get(bound, 1) < _SATURATED and bound in _PIPES:
+        why += f" Over the whole call, with its fixed costs, {_PIPES[bound]} is busy for {utilization[bound]:.0%}."
     return bound, why[0].upper() + why[1:], utilization
 
 
@@ -45,7 +48,7 @@ def _busy(counts: Counts, played: Played, chip: Chip) -> dict[str, float]:
     """The seconds for which each resource works. Units are averaged over the whole chip."""
     rates = [*(cache.bandwidth for cache in chip.caches.values()), chip.dram.bandwidth * chip.dram.efficiency]
     pipes = [_moved(counts, played, level) / rate for level, rate in enumerate(rates)]
-    busy = {"dram": pipes[-1]}
+    busy = {"dram": pipes[-1] + played.written_back / rates[-1]}
     busy |= {"cache": max(pipes[:-1])} if chip.caches else {}
     busy |= {"noc": max(played.links.values(), default=0.0)} if chip.noc else {}
     return busy | {unit: played.busy[unit] * played.cores / chip.cores for unit in ("matrix", "vector")}
@@ -66,7 +69,7 @@ def _limiter(counts: Counts, played: Played, items: int, busy: dict[str, float],
     matrix = played.busy["matrix"] * min(sharers, played.cores)
     core_share = max(core_share, min(1.0, matrix / seconds))
 
-    if pipe_share >= _SATURATED or (pipe_share >= max(_HALF, core_share * played.seated)):
+    if pipe_share >= _SATURATED:
         return pipe, _pipe_sentence(pipe, pipe_share, counts, played, chip)
     if played.seated < _HALF:
         return "occupancy", (
@@ -80,7 +83,8 @@ def _limiter(counts: Counts, played: Played, items: int, busy: dict[str, float],
     if core_share < _HALF or largest == "stall":
         return "latency", (
             f"nothing is saturated: cores wait for loads, messages and fixed costs, and compute for "
-            f"{max(0.0, core_share - parts['stall'] / (seated or 1)):.0%} of the time."
+            f"{max(0.0, core_share - parts['stall'] / (seated or 1)):.0%} of the time; {_PIPES[pipe]} is busy for "
+            f"{pipe_share:.0%}."
         )
     if largest == "handover":
         return "cache", f"handing tiles between the matrix and vector units takes {share:.0%} of a core's time."
@@ -96,6 +100,6 @@ def _pipe_sentence(pipe: Bound, share: float, counts: Counts, played: Played, ch
     moved = _moved(counts, played, level)
     times = moved / max(1, sum(counts.distinct.values()))
     again = f", which is {times:.1f} times the data, as tiles are read again" if times >= 1.5 else ""
-    name = {"dram": "DRAM", "cache": "the cache", "noc": "the busiest NoC link"}[pipe]
     rate = moved / played.seconds / 1e9
-    return f"{name} is busy for {share:.0%} of the time: {format_bytes(moved)} move at {rate:,.0f} GB/s{again}."
+    flow = f"{format_bytes(moved)} move at {rate:,.0f} GB/s{again}"
+    return f"{_PIPES[pipe]} is busy for {share:.0%} of the time: {flow}."

@@ -10,6 +10,8 @@ from hwspecs.support.files import FilePath, check_version, read_document, write_
 from hwspecs.support.records import Model
 
 MAX_RESULT_BYTES = 2**28
+# In `traffic`: what earlier calls left dirty in the cache, and this one pushed out. It is no tensor of this call's.
+WRITE_BACK = "write_back"
 
 Bound = Literal["dram", "cache", "noc", "matrix", "vector", "latency", "launch", "occupancy"]
 
@@ -133,7 +135,7 @@ class Result(Model):
         return sum(row.read_bytes for row in self._rows(level, tensors))
 
     def write_bytes(self, level: str = "dram", *tensors: str) -> int:
-        """The bytes written at a level, of some tensors or of all."""
+        """The bytes written at a level, of some tensors or of all. Ask for "write_back" by name."""
         return sum(row.write_bytes for row in self._rows(level, tensors))
 
     def numbers(self) -> dict[str, float]:
@@ -143,7 +145,7 @@ class Result(Model):
         for level in self._levels():
             for way, key in (("read", "read_bytes"), ("write", "write_bytes")):
                 sizes = {row.tensor: getattr(row, key) for row in self.traffic if row.level == level}
-                found[f"{level}_{way}"] = sum(sizes.values())
+                found[f"{level}_{way}"] = sum(sizes.values()) - sizes.get(WRITE_BACK, 0)
                 found |= {f"{level}_{way}_{tensor}": size for tensor, size in sizes.items()}
             found[f"{level}_bytes"] = found[f"{level}_read"] + found[f"{level}_write"]
         tables = {"": self.plan, "instructions_": self.instructions, "check_": self.check, "model_": self.model}
@@ -186,7 +188,8 @@ class Result(Model):
     def _rows(self, level: str, tensors: tuple[str, ...]) -> list[Traffic]:
         if level not in self._levels():
             raise unknown(f"level of {self.hardware}", level, self._levels())
-        return [row for row in self.traffic if row.level == level and (not tensors or row.tensor in tensors)]
+        wanted = tensors or {row.tensor for row in self.traffic} - {WRITE_BACK}
+        return [row for row in self.traffic if row.level == level and row.tensor in wanted]
 
 
 def load_results(path: FilePath) -> list[Result]:

@@ -78,13 +78,14 @@ def test_the_noc_is_two_one_way_tori_on_the_real_floor_plan():
             r"mine.toml: unknown field 'dram.bandwith'. Did you mean 'bandwidth'",
         ),
         ('base = "h100"\ndram.bandwidth = 2000', r"mine.toml: dram.bandwidth: 2000 is not a bandwidth.*GB/s"),
-        ('base = "h101"', "Did you mean 'h100'"),
+        ('base = "wormhol-n150"', "Did you mean 'wormhole-n150'"),
+        ('base = "h101"', "Choose from: .*h100"),
         ('base = "mine.toml"', "in a circle"),
         ('schema = 2\nbase = "h100"', "Upgrade perfsim"),
         ("cores = 4", "'clock' is missing"),
         ("a = " + "[" * 5000 + "]" * 5000, "nested more than 32"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_mistake_names_the_file_and_the_field(text, message, tmp_path):
     (path := tmp_path / "mine.toml").write_text(text)

@@ -173,3 +173,30 @@ def test_a_long_prefill_takes_cpu_tiles_only_where_no_chip_is_named():
     workload = {"seq_q": 1100, "head_dim": 16, "causal": True}
     free, named = (execute("flash", workload, hardware=chip, check=True) for chip in (None, "h100"))
     assert (free.config["tile_kv"], named.config["tile_kv"]) == (512, 128) and free.check.passed and named.check.passed
+
+
+def roomy(scratchpad, **changes):
+    """A chip whose matrix units outrun its memory, so that larger tiles pay."""
+    rates = {"matmul": "8192 FLOP/cycle", "alu": "1024 op/cycle", "exp": "256 op/cycle"}
+    return {
+        "cores": 8,
+        "clock": "1 GHz",
+        "memories.sram": {"holds": "scratch", "capacity": scratchpad},
+        "units.mxu": {"kind": "matrix", "shape": [32, 32, 32], "rates": rates},
+        "port.bandwidth": "2048 B/cycle",
+        "dram": {"capacity": "16 GiB", "bandwidth": "100 GB/s", "latency": "200 ns"},
+        "overheads.launch": "3 us",
+    } | changes
+
+
+@pytest.mark.parametrize(
+    ("key", "workload", "changes"),
+    [
+        ("tile_q", {"heads_q": 8, "seq_q": "2k"}, {}),
+        ("tile_kv", {"seq_kv": "32k"}, {"cores": 1, "dram.bandwidth": "2 TB/s", "dram.latency": "2 us"}),
+    ],
+)
+def test_the_default_tiles_use_a_larger_scratchpad(key, workload, changes):
+    small, large = (perfsim.simulate("flash", roomy(size, **changes), workload) for size in ("384 KiB", "256 MiB"))
+    assert large.config[key] > small.config[key] and large.time_us < 0.7 * small.time_us
+    assert perfsim.simulate("flash", roomy("256 MiB", **changes), workload, {key: 128}).config[key] == 128

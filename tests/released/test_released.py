@@ -39,7 +39,9 @@ def test_a_kernel_file_gives_what_it_gave(kernel, result):
     then = perfsim.Result.load(result)
     now = perfsim.simulate(kernel, then.hardware, then.workload, check=True, profile="shipped.toml")
     assert now.check["passed"]
-    for name in ("traffic", "flops_issued", "reduction_rounds", "reduction_messages", "scratch_bytes", "basis"):
+    assert [row for row in now.traffic if row.tensor != "write_back"] == then.traffic  # which was not shown then
+    assert now.numbers()["dram_bytes"] == then.numbers()["dram_bytes"]
+    for name in ("flops_issued", "reduction_rounds", "reduction_messages", "scratch_bytes", "basis"):
         assert getattr(now, name) == getattr(then, name)
     assert now.time_us == pytest.approx(then.time_us, rel=0.1)
 

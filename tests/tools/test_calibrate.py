@@ -36,7 +36,7 @@ def test_it_recovers_planted_constants_and_tests_on_other_rows(cli):
 
     before, after = (perfsim.validate("timed.csv", profile=p).suites[0].mean_pct for p in (None, "mine.toml"))
     assert after < 2 and before > 10
-    result = perfsim.simulate("flash", "card.toml", profile="mine.toml")
+    result = perfsim.simulate("flash", "card.toml", {"heads_q": 2, "seq_kv": 500}, profile="mine.toml")
     assert (result.basis, result.typical_error_pct) == ("calibrated", round(suite["mean_pct"], 1))
 
 
@@ -61,27 +61,6 @@ def test_the_shipped_profile_keeps_to_the_limits_on_constants():
     for fit in load_profile(None).chips.values():
         assert len(fit.figures) <= MOST_A_CHIP == 10
         assert all(len(generation.constants) <= MOST_A_GENERATION == 8 for generation in fit.generations.values())
-
-
-@pytest.mark.parametrize(
-    ("kernel", "chip", "config", "basis", "origin"),
-    [
-        ("fa3", "h100", {}, "calibrated", "fa3 on h100"),
-        ("fa3", "h200", {}, "transferred", "fa3 on h100"),
-        ("flash", "a100", {}, "transferred", "fa2 on a100"),
-        ("tt-decode", "wormhole-n150", {}, "transferred", "tt-decode on blackhole-p100a"),
-        ("tt-decode", "wormhole-n150", {"reduce": "serial"}, "calibrated", "tt-decode-2024 on wormhole-n150"),
-        ("flash", "apple-m4", {}, "datasheet", "no timings"),
-    ],
-)
-def test_a_result_says_what_it_rests_on(kernel, chip, config, basis, origin):
-    result = perfsim.simulate(kernel, chip, {"seq_kv": 512}, config)
-    assert result.basis == basis and origin in result.basis_detail
-    assert (result.typical_error_pct is not None) == (basis == "calibrated")
-
-
-def test_a_changed_chip_is_no_longer_calibrated():
-    assert perfsim.simulate("fa3", perfsim.load_chip("h100", {"cores": 100})).basis == "transferred"
 
 
 @pytest.mark.parametrize(

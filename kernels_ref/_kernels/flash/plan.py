@@ -15,14 +15,15 @@ from kernels_ref.ir.formats import FORMATS, Rounding
 from kernels_ref.problems.attention import Attention, Lengths
 
 _TILE = 128
+_LARGEST_TILE = 4_096
 _CPU_TILE = 512
 _LEAST_KEYS_A_SPLIT = 256
 _MOST_SPLITS = 128
 
 
 class FlashConfig(Config):
-    tile_q: TileSize | None = Field(None, description="Query rows a tile; by default up to 128, as fits")
-    tile_kv: TileSize | None = Field(None, description="Keys a block; by default up to 128, as fits")
+    tile_q: TileSize | None = Field(None, description="Query rows a tile; by default, as suits the chip")
+    tile_kv: TileSize | None = Field(None, description="Keys a block; by default, as suits the chip")
     stages: Stages = Field(2, description="Buffers for each of K and V")
     cores: Count | None = Field(None, description="Cores to use; by default all")
     splits: Count | None = Field(
@@ -64,7 +65,38 @@ def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
         "reduce": reduce,
     }
     decode = problem.q.shape[2] == 1
-    return Plan(launches, chosen, generation="flash-decode" if decode else "flash")
+    larger = list(_larger_tiles(tiling, config, chip))
+    return Plan(launches, chosen, generation="flash-decode" if decode else "flash", alternatives=larger)
+
+
+def _larger_tiles(tiling: Tiling, config: FlashConfig, chip: Chip) -> Iterator[dict[str, int]]:
+    """Where the usual tiles leave a core waiting for memory, or its matrix unit part empty: doubles, until they do not.
+
+    They also make fewer work items, and waste more at a mask's edge, so only playing them tells which is best.
+    """
+    w, rate = tiling.problem.workload, chip.rate("matmul", tiling.problem.workload.dtype)
+    shared = next(iter(chip.caches.values()), chip.dram).bandwidth / chip.clock / chip.cores
+    supply, key = min(chip.port.bandwidth, shared), _key_bytes(tiling.problem)
+    rows = max(rate.shape[0], rate.per_cycle * key / supply / (2 * (w.head_dim + w.head_dim_v)))
+    keys = max(*rate.shape[1:], supply * chip.dram.latency * chip.clock / key)
+    heights = _doubled(tiling.tile_q, 0 if config.tile_q else min(rows, max(w.queries) * tiling.pack))
+    widths = _doubled(tiling.tile_kv, 0 if config.tile_kv else min(keys, max(w.keys_each)))
+    # Each step doubles whichever is still too small.
+    for step in range(1, max(len(heights), len(widths))):
+        yield {"tile_q": heights[min(step, len(heights) - 1)], "tile_kv": widths[min(step, len(widths) - 1)]}
+
+
+def _doubled(size: int, wanted: float) -> list[int]:
+    """A size that was not cut down to fit, and its doubles up to the first that is enough."""
+    sizes = [size]
+    while _TILE <= sizes[-1] < min(wanted, _LARGEST_TILE):
+        sizes.append(2 * sizes[-1])
+    return sizes
+
+
+def _key_bytes(problem: Attention) -> int:
+    """Of one key, with its value."""
+    return sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
 
 
 def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tiling:
@@ -92,7 +124,7 @@ def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tilin
 def _candidates(config: FlashConfig, rows: int, problem: Attention, chip: Chip) -> Iterator[tuple[int, int]]:
     heights = [config.tile_q] if config.tile_q else sorted({min(rows, 1 << n) for n in range(8)}, reverse=True)
     widths = [config.tile_kv] if config.tile_kv else [_TILE >> n for n in range(8)]
-    key = sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
+    key = _key_bytes(problem)
     widths = [n for n in widths if n * key * config.stages <= chip.capacity("scratch")] or widths[-1:]
     pairs = [(height, width) for height in heights for width in widths]
     yield from sorted(pairs, key=lambda pair: (-min(pair), -pair[0] * pair[1], -pair[0]))
@@ -113,7 +145,7 @@ def space(problem: Attention, chip: Chip) -> Choices:
     rows, waves = problem.q.shape[2] * w.group, problem.tokens * w.heads_q / (_TILE * chip.cores)
     # With many rows, a low tile only reads K and V more often.
     heights = (64, 128, 256, 512) if waves > 2 and rows > _TILE else (16, 32, 64, 128, 256, 512)
-    key = sum(FORMATS[tensor.format].bytes(1, tensor.shape[3]) for tensor in problem.cache)
+    key = _key_bytes(problem)
     return {
         "tile_q": [n for n in heights if n < rows] + [None] * (rows <= 512),
         "tile_kv": [n for n in (16, 32, 64, 128, 256, 512, 1024) if n == 16 or n * key <= chip.capacity("scratch")],

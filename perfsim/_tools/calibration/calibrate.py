@@ -10,10 +10,11 @@ import numpy as np
 
 from hwspecs.interface import Chip, load_chip
 from hwspecs.support.errors import InputError
-from kernels_ref.interface import declared_generation, load_kernel
+from kernels_ref.interface import load_kernel
 from perfsim._pipeline import Progress
 from perfsim._profiles.basis import find_generation, fitted_figures
-from perfsim._profiles.constants import MOST_A_CHIP, chip_constants, figure, generation_constants
+from perfsim._profiles.constants import MOST_A_CHIP, chip_constants, figure, generation_constants, written_figure
+from perfsim._profiles.coverage import joined
 from perfsim._profiles.profile import ChipFit, Generation, Profile, ProfileLike, load_profile
 from perfsim._results.display import Table
 from perfsim._tools.calibration.cases import Measured, Tables, read_cases
@@ -207,10 +208,11 @@ def _unknowns(
     for row in rows:
         marks |= {name: marks.get(name, set()) | used for name, used in timer.uses[row].marks.items()}
     for generation, used in marks.items():
-        kernel = load_kernel(next(cases[row].kernel for row in rows if generation in timer.uses[row].marks))
-        found = find_generation(chip, (generation, *declared_generation(generation, kernel).borrows), start)
-        inherited = found[2].constants if found else {}
-        base.constants[generation] = dict(inherited) if found and found[1] == generation else {}
+        first = next(row for row in rows if generation in timer.uses[row].marks)
+        kernel, latent = load_kernel(cases[first].kernel), any("latent" in r.options for r in timer.uses[first].ranges)
+        found = find_generation(chip, generation, kernel, latent, start)
+        inherited = found.generation.constants if found else {}
+        base.constants[generation] = dict(inherited) if found and found.name == generation else {}
         unknowns += [
             Unknown(generation, name, constant, inherited.get(name, constant.start))
             for name, constant in generation_constants(generation, kernel, used).items()
@@ -253,15 +255,18 @@ def _report(fit: Fit, chip: Chip, done: Calibration) -> None:
 
 
 def _entry(fit: Fit, chip: Chip, errors: dict[int, float], usable: list[int]) -> ChipFit:
-    values, known = fit.values(fit.point), chip_constants(chip)
+    values = fit.values(fit.point)
     generations = {}
     for name, constants in values.constants.items():
         rows = [row for row in usable if next(iter(fit.timer.uses[row].marks)) == name]
+        helped = [row for row in usable if name in fit.timer.uses[row].marks]
         tested = [errors[row] for row in rows if row in errors]
         generations[name] = Generation(
             constants={key: float(f"{value:.4g}") if value > 1e-6 else 0.0 for key, value in constants.items()},
             error_pct=round(float(np.mean(tested)), 1) if tested else None,
             rows=len(rows),
+            # A generation that only ever helped another has the rows in which it did.
+            ranges=joined(own for row in rows or helped for own in fit.timer.uses[row].ranges),
         )
-    figures = {path: known[path].written(value) for path, value in values.figures.items()}
+    figures = {path: written_figure(chip, path, value) for path, value in values.figures.items()}
     return ChipFit(figures=figures, generations=generations)

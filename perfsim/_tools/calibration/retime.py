@@ -9,7 +9,7 @@ import numpy as np
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import InputError
-from kernels_ref.interface import Call, load_kernel, prepare
+from kernels_ref.interface import load_kernel, prepare
 from kernels_ref.ir.formats import Array
 from perfsim._folding.budget import Budget
 from perfsim._folding.fold import play_within
@@ -18,6 +18,8 @@ from perfsim._model.recording import Recording
 from perfsim._pipeline import play_fastest, record
 from perfsim._profiles.basis import generations
 from perfsim._profiles.constants import chip_constants, with_figures
+from perfsim._profiles.coverage import Range, range_of
+from perfsim._profiles.effects import idle_figures
 from perfsim._profiles.profile import load_profile
 from perfsim._request.case import Settings, read_case
 from perfsim._tools.calibration.cases import Measured
@@ -38,6 +40,8 @@ class Uses(NamedTuple):
     fault: str = ""
     figures: frozenset[str] = frozenset()
     """The chip's figures that are in play."""
+    ranges: tuple[Range, ...] = ()
+    """Its own, unless it is refused."""
 
     def reach(self, generation: str) -> Set[str]:
         return self.marks.get(generation, set()) if generation else self.figures
@@ -69,8 +73,9 @@ class _Shard:
             marks = {name: {"power"} for name in generations(call)}
             for launch, counts in zip(call.launches, call.counts, strict=True):
                 marks[launch.generation] |= {*counts.marks, *(["exposed"] if launch.overlap else [])}
-            figures = _figures_in_play(call, case.settings)
-            self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.", figures)
+            idle = idle_figures(call, case.settings.cache, case.settings.timing)
+            figures = frozenset(chip_constants(call.chip).keys() - idle)
+            self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.", figures, (range_of(call),))
 
     def time(self, requests: Sequence[Request]) -> list[dict[int, float]]:
         times: list[dict[int, float]] = [{} for _ in requests]
@@ -80,18 +85,6 @@ class _Shard:
                     conditions = Conditions(with_figures(chip, figures), constants, settings.cache, settings.timing)
                     found[row] = 1e6 * play_within(recording, conditions, budget).seconds
         return times
-
-
-def _figures_in_play(call: Call, settings: Settings) -> frozenset[str]:
-    modes = {mode for counts in call.counts for _, mode in counts.products}
-    idle = {
-        "overheads.next_launch": len(call.launches) < 2,
-        "overheads.host": settings.timing != "host",
-        "overheads.graph": settings.timing != "graph",
-        "dram.dirty": settings.cache != "cold",
-        "units.tensor.rates.matmul/mma": "mma" not in modes,
-    }
-    return frozenset(path for path in chip_constants(call.chip) if not idle.get(path))
 
 
 # A worker process keeps its shard here from one request to the next.
