@@ -17,8 +17,10 @@ from perfsim._cli.output import remark, show, show_json
 from perfsim._profiles.basis import fitted_figures
 from perfsim._profiles.constants import chip_constants, kernel_constant
 from perfsim._profiles.profile import Profile, load_profile
+from perfsim._request.advice import with_advice
 from perfsim._request.case import read_case
 from perfsim._request.models.catalog import load_model, model_names
+from perfsim._request.models.layers import Layer, Model
 from perfsim._results.display import Table, describe_workload, format_value
 from perfsim._results.result import to_json
 
@@ -121,7 +123,10 @@ def kernels(
 
 
 def _describe(kernel: Kernel, workload: dict[str, Any]) -> dict[str, Any]:
-    problem = kernel.pose(read_case(kernel, workload).fields())
+    case = read_case(kernel, workload)
+    problem = with_advice(case, kernel.pose)
+    for note in case.model.notes if case.model else ():
+        remark(note)
     schema = kernel.config.model_json_schema().get("properties", {})
     config = {}
     for key, own in schema.items():
@@ -147,19 +152,55 @@ def _describe(kernel: Kernel, workload: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def models(json: Json = False) -> None:
-    """List the built-in models."""
-    rows: list[dict[str, Any]] = []
-    for model in map(load_model, model_names()):
-        layer = model.pick(None)[1]
-        attending = [own for own in model.layers if not isinstance(own, str)]
-        widths = f"MLA {sum(layer.latent)}/{layer.latent.rank}" if layer.latent else layer.head_dim
-        rows.append(
-            {"name": model.name, "layers": len(model.layers), "windowed": sum(bool(own.window) for own in attending)}
-            | {"heads_q": layer.heads_q, "heads_kv": layer.heads_kv, "head_dim": widths}
-            | {"kv_bytes_per_token": 2 * sum(own.cached_elements for own in attending) * model.causal}
-        )
+def models(
+    name: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="A name, a config.json or its folder; default: list them")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List the built-in models, or show how one model is read: its layers, and what is not modelled."""
+    if name is not None:
+        return _show_layers(load_model(name), json)
+    found = [load_model(own) for own in model_names()]
+    rows = [_model_row(model) for model in found]
     if json:
-        return show_json(rows)
-    cells = [[*map(str, list(row.values())[:-1]), format_bytes(int(row["kv_bytes_per_token"]))] for row in rows]
-    return show(Table(cells, ["model", *list(rows[0])[1:-1], "16-bit KV a token"]))
+        return show_json([row | {"notes": model.notes} for row, model in zip(rows, found, strict=True)])
+    cells = [[*map(str, list(row.values())[:-1]), format_bytes(row["kv_bytes_per_token"])] for row in rows]
+    notes = "\n".join(note for model in found for note in model.notes)
+    return show(Table(cells, ["model", *list(rows[0])[1:-1], "16-bit KV a token"]), notes)
+
+
+def _model_row(model: Model) -> dict[str, Any]:
+    layer, attending = model.pick(None)[1], model.attending.values()
+    return (
+        {"name": model.name, "layers": len(model.layers), "windowed": sum(bool(own.window) for own in attending)}
+        | {"heads_q": layer.heads_q, "heads_kv": layer.heads_kv, "head_dim": _widths(layer)}
+        | {"kv_bytes_per_token": round(2 * sum(own.cached_elements for own in attending)) * model.causal}
+    )
+
+
+def _widths(layer: Layer) -> int | str:
+    if layer.latent:
+        return f"MLA {sum(layer.latent)}/{layer.latent.rank}"
+    return layer.head_dim if layer.head_dim == layer.head_dim_v else f"{layer.head_dim}/{layer.head_dim_v}"
+
+
+def _show_layers(model: Model, json: bool) -> None:
+    numbers: dict[Layer | str, list[int]] = {}
+    for number, layer in enumerate(model.layers):
+        numbers.setdefault(layer, []).append(number)
+    groups = [{"layers": own} | _layer_row(layer, model.causal) for layer, own in numbers.items()]
+    if json:
+        return show_json({"schema": 1, "name": model.name, "groups": groups, "notes": model.notes})
+    columns = ["layers", "kind", "cache", "heads_q", "heads_kv", "head_dim"]
+    cells = [[format_value(group.get(column)) for column in columns] for group in groups]
+    return show(f"{model.name}: {len(model.layers)} layers", Table(cells, columns, 3), "\n".join(model.notes))
+
+
+def _layer_row(layer: Layer | str, causal: bool) -> dict[str, Any]:
+    if isinstance(layer, str):
+        return {"kind": layer}
+    cache = "its own" if layer.cache_owner is None else f"layer {layer.cache_owner}'s"
+    cache += ", and an indexer's" if layer.indexer else ""
+    heads = {"heads_q": layer.heads_q, "heads_kv": layer.heads_kv, "head_dim": _widths(layer)}
+    return {"kind": layer.kind, "cache": cache if causal else "none"} | heads

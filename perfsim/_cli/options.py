@@ -39,11 +39,14 @@ Seed = Annotated[int, Option(metavar="N", help="For what is drawn at random")]
 _WORKLOAD = {name: field.description for name, field in Workload.model_fields.items()} | {
     "cur_pos": "Tenstorrent's spelling of seq_kv: one less, so -1 is idle",
     "own_tokens": "seq_kv less the shared prefix",
+    "window": "A query sees at most this many latest keys; `off` drops a model's window",
+    "softcap": "A tanh cap on scores; `off` drops a model's cap",
 }
 _MODEL = {
     "model": "Fill in heads, widths and scale: a name from `perfsim models`, a config.json or its folder, or a hub id",
     "tp": "Take one of this many devices' share of the heads",
     "layer": "The model's layer, from 0; default: the first with full attention",
+    "mla_form": "For an MLA model: absorbed (default), as servers decode, or expanded, as they prefill",
 }
 _MEASUREMENT = {
     "cache": "cold (default), or warm: what an equal call left is still cached",
@@ -83,7 +86,7 @@ def _flag(name: str, text: str | None, panel: str) -> inspect.Parameter:
     if name in Workload.model_fields and Workload.model_fields[name].annotation is bool:
         annotation = Annotated[bool | None, Option(f"--{dashed}/--no-{dashed}", help=text, rich_help_panel=panel)]
     else:
-        words = name.endswith("dtype") or name in ("layout", "model", "cache", "timing")
+        words = name.endswith("dtype") or name in ("layout", "model", "mla_form", "cache", "timing")
         annotation = Annotated[
             str | None, Option(f"--{dashed}", metavar="NAME" if words else "N", help=text, rich_help_panel=panel)
         ]

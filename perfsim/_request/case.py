@@ -1,17 +1,20 @@
 """What a user asks about: a workload, and the settings that may come with it."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from hwspecs.support.errors import InputError
+from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.records import Model as Record
 from kernels_ref.interface import Kernel
-from kernels_ref.problems.workload import AnyCase, Whole, WorkloadLike, given_fields, merge_fields
+from kernels_ref.problems.workload import AnyCase, Whole, Workload, WorkloadLike, given_fields, merge_fields
+from perfsim._request.forms import Fields, Form, form_of
 from perfsim._request.models.catalog import load_model
-from perfsim._request.models.layers import Layer, Model, share_heads
+from perfsim._request.models.layers import Layer, Model
+
+# The fields that a model may set and that "off" takes away again.
+OPTIONAL = ("window", "softcap")
 
 
 class Settings(Record):
@@ -22,11 +25,12 @@ class Settings(Record):
     model: Any = None
     tp: Annotated[Whole, Field(ge=1)] = 1
     layer: Whole | None = None
+    mla_form: Annotated[Literal["absorbed", "expanded"], AnyCase] = "absorbed"
 
 
 @dataclass(frozen=True)
 class Case:
-    """`own` are the workload fields that the user gave; they win over the model's."""
+    """`own` are the workload fields that the user gave; they win over the model's, in every layer."""
 
     kernel: Kernel
     settings: Settings
@@ -34,34 +38,93 @@ class Case:
     model: Model | None
 
     @property
-    def layer(self) -> tuple[int, Layer]:
-        assert self.model is not None
-        return self.model.pick(self.settings.layer)
+    def form(self) -> Form:
+        return form_of(self.kernel, self.settings.mla_form)
 
-    def fields(self, layer: Layer | None = None) -> dict[str, Any]:
+    @property
+    def layers(self) -> dict[int, Layer]:
+        """The model's layers that are this kernel's work, by number."""
+        return {n: layer for n, layer in (self.model.attending if self.model else {}).items() if self.form.takes(layer)}
+
+    @property
+    def layer(self) -> tuple[int, Layer]:
+        """The one that is run."""
+        assert self.model is not None
+        number, layer = self.model.pick(self.settings.layer)
+        if self.form.takes(layer):
+            return number, layer
+        needs = f"{self.kernel.name} needs {self.form.needs}"
+        if not self.layers:
+            raise Refusal(f"{needs}, and {self.model.name} has none. Use flash for it.")
+        first = next(iter(self.layers.items()))
+        if self.settings.layer is not None:
+            raise Refusal(f"{needs}, and layer {number} of {self.model.name} has none. Use --layer {first[0]}.")
+        return first
+
+    def fields(self, layer: Layer | None = None) -> Fields:
         """The workload of one layer, on one device."""
-        fields = self.own
-        if self.model is not None:
-            fields = self.model.fields(layer or self.layer[1], self.kernel)
-            if "head_dim" in self.own and fields.get("head_dim_v") == fields["head_dim"]:
-                del fields["head_dim_v"]  # it follows the user's head_dim, as it does with no model
-            fields = merge_fields(fields, self.own)
-        if self.settings.tp > 1:
-            whole = self.kernel.pose(fields).workload
-            heads_q, heads_kv = share_heads(whole.heads_q, whole.heads_kv, self.settings.tp)
-            fields = fields | {"heads_q": heads_q} | ({"heads_kv": heads_kv} if "heads_kv" in fields else {})
+        if self.model is None and self.settings.mla_form != "absorbed":
+            raise InputError(
+                f"mla_form {self.settings.mla_form} is given with no model. Name one, or leave mla_form out."
+            )
+        fields, devices = self._undivided(layer), self.settings.tp
+        if devices == 1:
+            return fields
+        whole = self._parsed(fields)
+        whole.check()
+        if not _divides(devices, whole):
+            raise InputError(
+                f"tp {devices} does not divide {whole.heads_q} query heads on {whole.heads_kv} KV heads. "
+                f"Use {', '.join(map(str, self.device_counts()))}."
+            )
+        heads_kv = {"heads_kv": max(1, whole.heads_kv // devices)} if "heads_kv" in fields else {}
+        return fields | {"heads_q": whole.heads_q // devices} | heads_kv
+
+    def device_counts(self) -> list[int]:
+        """The values of tp that divide the heads of every layer."""
+        shapes = [self._parsed(self._undivided(layer)) for layer in set(self.layers.values()) or [None]]
+        return [count for count in range(1, shapes[0].heads_q + 1) if all(_divides(count, own) for own in shapes)]
+
+    def stored(self, layer: Layer) -> Layer:
+        """A layer as the user's fields leave its caches, on all devices together."""
+        if self.form.takes(layer):
+            return self.form.stored(self._windowed(layer), self._parsed(self._undivided(layer)))
+        return layer
+
+    def _undivided(self, layer: Layer | None) -> Fields:
+        if self.model is None:
+            return self.own
+        layer = layer or self.layer[1]
+        fields = self.form.fields(layer)
+        if "head_dim" in self.own and fields.get("head_dim_v") == fields["head_dim"]:
+            del fields["head_dim_v"]  # it follows the user's head_dim, as it does with no model
+        fields = merge_fields(fields, self.own)
+        if layer.pool and "window" in self.form.fields(layer) and (window := self._windowed(layer).window):
+            rows = max(self._parsed(fields).keys_each) // layer.pool.ratio
+            fields["window"] = window + min(rows, layer.pool.top_k or rows)
         return fields
 
-    def layers(self) -> Counter[Layer]:
-        """The model's different attention layers, and how many there are of each."""
-        return Counter(layer for layer in (self.model.layers if self.model else ()) if isinstance(layer, Layer))
+    def _windowed(self, layer: Layer) -> Layer:
+        return replace(layer, window=self._parsed(self.own).window) if "window" in self.own else layer
+
+    def _parsed(self, fields: Fields) -> Workload:
+        problem = self.kernel.problem
+        return problem.workload_type.parse(
+            merge_fields(problem.defaults, self.kernel.defaults, given_fields(fields)), "workload"
+        )
 
 
 def read_case(kernel: Kernel, workload: WorkloadLike, **settings: Any) -> Case:
     """Settings may be keys of the workload, or come beside it."""
     fields = given_fields(workload)
+    fields |= {name: None for name in OPTIONAL if str(fields.get(name)).strip().lower() == "off"}
     given = {name: fields.pop(name) for name in Settings.model_fields if name in fields}
     parsed = Settings.parse(given | {name: value for name, value in settings.items() if value is not None})
     if parsed.layer is not None and parsed.model is None:
         raise InputError(f"layer {parsed.layer} is given with no model. Name one, or leave the layer out.")
     return Case(kernel, parsed, fields, None if parsed.model is None else load_model(parsed.model))
+
+
+def _divides(devices: int, whole: Workload) -> bool:
+    """Under tensor parallelism, a KV head that cannot be divided is repeated."""
+    return whole.heads_q % devices == 0 and (whole.heads_kv % devices == 0 or devices % whole.heads_kv == 0)

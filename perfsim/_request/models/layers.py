@@ -1,11 +1,9 @@
-"""A model as a list of attention layers, and one layer as a workload."""
+"""A model as a list of layers, each with its own shape and caches."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from hwspecs.support.errors import InputError, Refusal
-from kernels_ref.interface import Kernel
-from kernels_ref.problems.attention import Attention
 
 
 class Latent(NamedTuple):
@@ -13,6 +11,29 @@ class Latent(NamedTuple):
 
     rank: int
     rope: int
+
+
+class Pool(NamedTuple):
+    """Compressed rows beside a window: one for every `ratio` tokens. A query reads `top_k` of them, or all."""
+
+    ratio: int
+    top_k: int | None
+
+
+class Indexer(NamedTuple):
+    """The logits that pick keys for sparse attention. It caches a key of `width` for every `ratio` tokens."""
+
+    heads: int | None
+    width: int
+    ratio: int
+
+
+class Cache(NamedTuple):
+    """A row of `elements` for every `ratio` tokens, of all tokens or of the latest `window`."""
+
+    elements: int
+    window: int | None = None
+    ratio: int = 1
 
 
 @dataclass(frozen=True)
@@ -27,15 +48,38 @@ class Layer:
     scale: float | None = None
     softcap: float | None = None
     latent: Latent | None = None
+    v_in_k: bool = False
+    """V is the first columns of K, and takes no room of its own."""
+    pool: Pool | None = None
+    indexer: Indexer | None = None
+    cache_owner: int | None = None
+    """The earlier layer whose K and V it reads, if it keeps none itself."""
+    caveat: str = ""
+    """What it has that is timed as something else."""
 
     @property
-    def cached_elements(self) -> int:
-        """What one token adds to the KV cache."""
-        return sum(self.latent) if self.latent else self.heads_kv * (self.head_dim + self.head_dim_v)
+    def row(self) -> int:
+        """The elements of one token's K and V."""
+        if self.latent:
+            return sum(self.latent)
+        return self.heads_kv * (self.head_dim + (0 if self.v_in_k else self.head_dim_v))
 
-    def share(self, devices: int) -> "Layer":
-        heads_q, heads_kv = share_heads(self.heads_q, self.heads_kv, devices)
-        return replace(self, heads_q=heads_q, heads_kv=heads_kv)
+    @property
+    def caches(self) -> list[Cache]:
+        """All that it keeps."""
+        own = [Cache(self.row, self.window), *([Cache(self.row, ratio=self.pool.ratio)] if self.pool else [])]
+        index = [Cache(self.indexer.width, ratio=self.indexer.ratio)] if self.indexer else []
+        return (own if self.cache_owner is None else []) + index
+
+    @property
+    def cached_elements(self) -> float:
+        """What one token adds to its caches, before any window is full."""
+        return sum(cache.elements / cache.ratio for cache in self.caches)
+
+    @property
+    def kind(self) -> str:
+        span = "full attention" if self.window is None else f"window of {self.window}"
+        return f"{span}, and a row for every {self.pool.ratio} tokens" if self.pool else span
 
 
 @dataclass(frozen=True)
@@ -47,14 +91,22 @@ class Model:
     unmodelled: tuple[str, ...] = ()
     causal: bool = True
     """A model that is not causal keeps no KV cache either."""
-    indexer: tuple[int, int] | None = None
-    """The heads and width of the logits that pick keys for sparse attention."""
+
+    @property
+    def attending(self) -> dict[int, Layer]:
+        """The layers of softmax attention, by number."""
+        return {number: layer for number, layer in enumerate(self.layers) if isinstance(layer, Layer)}
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Of {self.name}, {what}." for what in self.unmodelled]
 
     def pick(self, number: int | None) -> tuple[int, Layer]:
         """A layer by its number; by default, the first that sees all keys, or else the first of any."""
-        attending = [(n, layer) for n, layer in enumerate(self.layers) if isinstance(layer, Layer)]
+        attending = list(self.attending.items())
         if not attending:
-            raise Refusal(f"{self.name} has no softmax attention: its layers have {self.layers[0]}.")
+            kinds = " or ".join(map(str, list(dict.fromkeys(self.layers))[:5]))
+            raise Refusal(f"{self.name} has no softmax attention that can be read: its layers have {kinds}.")
         if number is None:
             return next((entry for entry in attending if entry[1].window is None), attending[0])
         if not 0 <= number < len(self.layers):
@@ -65,33 +117,3 @@ class Model:
                 f"Layer {attending[0][0]} has softmax attention."
             )
         return number, layer
-
-    def fields(self, layer: Layer, kernel: Kernel) -> dict[str, Any]:
-        """A layer as the workload fields of a kernel's problem."""
-        fields: dict[str, Any] = {"heads_q": layer.heads_q, "scale": layer.scale}
-        if issubclass(kernel.problem, Attention):
-            fields |= {"window": layer.window, "softcap": layer.softcap}
-            if layer.latent is None:
-                return fields | {"heads_kv": layer.heads_kv, "head_dim": layer.head_dim, "head_dim_v": layer.head_dim_v}
-            widths = {"head_dim": sum(layer.latent), "head_dim_v": layer.latent.rank}
-            return fields | widths | {"heads_kv": 1, "latent": True}
-        if "kv_lora_rank" in kernel.problem.defaults:
-            if layer.latent is None:
-                raise Refusal(f"{kernel.name} needs an MLA model, and {self.name} is not one. Use flash for it.")
-            widths = {"head_dim": layer.head_dim, "head_dim_v": layer.head_dim_v}
-            return fields | widths | {"kv_lora_rank": layer.latent.rank, "rope_dim": layer.latent.rope}
-        if self.indexer is None:
-            raise Refusal(f"{kernel.name} needs a model with an indexer (index_n_heads), and {self.name} has none.")
-        return {"heads_q": self.indexer[0], "head_dim": self.indexer[1]}
-
-
-def share_heads(heads_q: int, heads_kv: int, devices: int) -> tuple[int, int]:
-    """One device's heads under tensor parallelism. A KV head that cannot be divided is repeated."""
-
-    def divides(count: int) -> bool:
-        return heads_q % count == 0 and (heads_kv % count == 0 or count % heads_kv == 0)
-
-    if devices < 1 or not divides(devices):
-        usable = ", ".join(str(count) for count in range(1, heads_q + 1) if divides(count))
-        raise InputError(f"tp {devices} does not divide {heads_q} query heads on {heads_kv} KV heads. Use {usable}.")
-    return heads_q // devices, max(1, heads_kv // devices)

@@ -1,0 +1,76 @@
+"""Notes on a run of a model whose flags or settings may not do what the user expects."""
+
+from collections.abc import Iterator
+
+from kernels_ref.problems.workload import Workload
+from perfsim._request.case import Case
+from perfsim._request.forms import ABSORBED, EXPANDED, INDEXER, WHOLE_MLA
+from perfsim._request.models.layers import Layer
+
+
+def remarks(case: Case, shown: Workload) -> list[str]:
+    return [note for source in (_mask, _window, _form, _coverage, _flattened) for note in source(case, shown)]
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _mask(case: Case, shown: Workload) -> Iterator[str]:
+    if case.model and case.model.causal and not shown.causal and max(shown.queries) > 1:
+        yield f"{case.model.name} is causal, but this run is not. Add --causal to mask it."
+
+
+def _window(case: Case, shown: Workload) -> Iterator[str]:
+    # A compressed layer's window follows the length, which a user's arrays give only after the fields are made.
+    if (window := case.fields().get("window")) and case.layer[1].pool and window != shown.window:
+        yield f"This run's window is {shown.window}, but the layer reads {window} keys. Give --seq-kv too."
+
+
+def _form(case: Case, shown: Workload) -> Iterator[str]:
+    layer = case.layer[1]
+    if case.form is ABSORBED and layer.latent and shown.latent and _is_prefill(layer, shown):
+        yield (
+            f"This is MLA's absorbed form, {shown.head_dim}/{shown.head_dim_v}. Servers prefill in the expanded form, "
+            f"{layer.head_dim + layer.latent.rope}/{layer.head_dim_v}, which is less work: add --mla-form expanded."
+        )
+    elif case.form is EXPANDED and layer.latent:
+        if not _is_prefill(layer, shown):
+            yield "Servers decode in MLA's absorbed form, which reads the latent cache itself: use --mla-form absorbed."
+        if shapes := [flag(name) for name in ("heads_kv", "head_dim", "head_dim_v", "latent") if name in case.own]:
+            yield f"The KV cache is counted as the model's latent, whatever is given for {' and '.join(shapes)}."
+    elif case.settings.mla_form == "expanded" and not (
+        case.form is EXPANDED and any(own.latent for own in case.layers.values())
+    ):
+        why = "this model has no MLA layer" if case.form is EXPANDED else f"{case.kernel.name} is not plain attention"
+        instead = " Its config chooses the form." if case.form is WHOLE_MLA else ""
+        yield f"--mla-form has no effect, as {why}.{instead}"
+
+
+def _is_prefill(layer: Layer, w: Workload) -> bool:
+    """Whether expanding every key takes fewer multiplications than absorbing, which projects every query."""
+    assert layer.latent is not None
+    both = layer.head_dim + layer.head_dim_v
+    saved_a_pair, projection = 2 * layer.latent.rank - both, layer.latent.rank * both
+    return any(
+        queries > 1 and keys and queries * keys * saved_a_pair >= (keys - queries) * projection
+        for queries, keys in set(zip(w.queries, w.keys_each, strict=True))
+    )
+
+
+def _coverage(case: Case, _: Workload) -> Iterator[str]:
+    assert case.model is not None
+    taken, attending = len(case.layers), len(case.model.attending)
+    if case.form is INDEXER:
+        yield f"The total time is that of the model's {taken} indexers alone, and the KV cache is the whole model's."
+        if (indexer := case.layer[1].indexer) and indexer.ratio > 1:
+            yield f"This run scores every token, an upper bound: the model's indexer scores one in {indexer.ratio}."
+    elif taken < attending:
+        yield f"The total time covers only {taken} of {attending} attention layers: those with {case.form.needs}."
+
+
+def _flattened(case: Case, _: Workload) -> Iterator[str]:
+    layers = [case.form.fields(layer) for layer in dict.fromkeys(case.layers.values())]
+    for name in case.own:
+        if len(values := dict.fromkeys(str(fields.get(name) or "none") for fields in layers)) > 1:
+            yield f"{flag(name)} holds for every layer in the totals, though the model's have {' or '.join(values)}."
