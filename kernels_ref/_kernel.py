@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import InputError, shown, suggestion
@@ -32,11 +32,48 @@ _SPELLINGS = {
     "block_n": "tile_kv",
     "num_splits": "splits",
     "num_stages": "stages",
+    "math_fidelity": "fidelity",
 }
 
 
 class Config(Model):
     """The base of a kernel's config. A key that defaults to None is chosen by the plan."""
+
+
+@dataclass(frozen=True)
+class VendorKey:
+    """Annotates a key that is there only because the vendor has it. Its value may decide that of the key `sets`.
+
+    A vendor's key that takes the same values as one of ours needs just an entry in `Kernel.vendor_names`.
+    """
+
+    sets: str = ""
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+class VendorConfig(Config):
+    """A config with some `VendorKey`s. They default to None, and a result shows only those that were given."""
+
+    @classmethod
+    def vendor_keys(cls) -> dict[str, VendorKey]:
+        fields = cls.model_fields.items()
+        return {name: part for name, own in fields for part in own.metadata if isinstance(part, VendorKey)}
+
+    @model_validator(mode="after")
+    def _translated(self) -> Self:
+        for name, key in self.vendor_keys().items():
+            if key.sets and (given := getattr(self, name)) is not None:
+                meant, ours = key.convert(given), getattr(self, key.sets)
+                if key.sets in self.model_fields_set and ours not in (None, meant):
+                    clash = f"{name}={given} means {key.sets}={meant}, but {key.sets} is {ours}"
+                    raise InputError(f"{clash.lower()}. Keep one.")
+                self.__dict__[key.sets] = meant
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        optional = self.vendor_keys()
+        return {name: value for name, value in dump(self).items() if value is not None or name not in optional}
 
 
 ConfigLike = Config | Mapping[str, Any] | None
@@ -95,17 +132,20 @@ class Kernel:
         for given, value in (config or {}).items():
             key, keys = self.key(given), self.config.model_fields
             if key not in keys:
-                hint = (
-                    "It is a workload field."
-                    if key in self.problem.workload_type.model_fields
-                    else suggestion(key, keys)
-                )
-                raise InputError(f"{self.name} has no config key {shown(given)}. {hint}")
+                raise InputError(f"{self.name} has no config key {shown(given)}. {self._hint(key, value)}")
             if key in settings:
                 spellings = " and ".join(shown(other) for other in config or {} if self.key(other) == key)
                 raise InputError(f"{spellings} are the same key. Keep one.")
             settings[key] = value.strip().lower() if isinstance(value, str) else value
-        return {key: value for key, value in settings.items() if value is not None and value != "auto"}
+        left = [key for key, value in settings.items() if value is None or (isinstance(value, str) and value == "auto")]
+        return {key: value for key, value in settings.items() if key not in left}
+
+    def _hint(self, key: str, value: object) -> str:
+        if key in self.problem.workload_type.model_fields:
+            return "It is a workload field."
+        if isinstance(value, Mapping):
+            return "Give the keys inside it one by one."
+        return suggestion(key, [*self.config.model_fields, *self.vendor_names.values()])
 
     def configure(self, config: ConfigLike) -> Config:
         return self.config.parse(self.settings(config), f"{self.name} config")
