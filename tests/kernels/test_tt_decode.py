@@ -8,6 +8,7 @@ from kernels_ref._kernels.tenstorrent.common import grid_columns
 from kernels_ref._kernels.tenstorrent.decode import deal_chunks, tree_step
 from kernels_ref.interface import prepare
 from kernels_ref.ir import count
+from perfsim import tune
 
 KERNEL = load_kernel("tt-decode")
 WORMHOLE, BLACKHOLE = load_chip("wormhole-n150"), load_chip("blackhole-p100a")
@@ -42,6 +43,11 @@ AWKWARD = [
     ({"heads_q": 2, "seq_q": "1|0|1", "seq_kv": 200, "shared_prefix": 50, "kv_append": True, "softcap": 2}, {}),
     ({"heads_q": 4, "heads_kv": 1, "seq_kv": 2080, "head_dim": 32, "scale": 30}, {"max_cores_per_head": 64}),
     (MLA | {"batch": 2, "heads_q": 12, "seq_kv": 300, "head_dim": 72, "head_dim_v": 40, "dtype": "bfp8"}, SLICED),
+    (MLA | {"batch": 2, "heads_q": 80, "seq_kv": 70, "head_dim": 40, "head_dim_v": 32}, SLICED | {"head_slices": 3}),
+    ({"heads_q": 2, "seq_kv": "90|0|41|7", "page_size": 5, "window": 23, "kv_append": True, "layout": "bshd"}, {}),
+    ({"heads_q": 2, "seq_kv": "21|22|99", "page_size": 8, "shared_prefix": 21, "window": 90}, {"tile_kv": 64}),
+    ({"heads_q": 2, "heads_kv": 1, "seq_kv": "200|48", "page_size": 48, "latent": True, "kv_dtype": "bfp8"}, {}),
+    ({"heads_q": 2, "seq_kv": "700|20|100", "page_size": 16, "causal": True}, {"tile_kv": 0}),
     ({"heads_q": 2, "seq_kv": "0|0"}, {}),
     ({"heads_q": 2, "seq_q": 0, "seq_kv": 5}, {}),
 ]
@@ -82,6 +88,31 @@ def test_whole_chunks_are_read_and_a_window_drops_the_early_ones():
     chunk = 128 // 32 * 4 * 1088
     assert counted(planned(GQA | {"seq_kv": 129}, tile_kv=128)).read["k"] == 8 * 2 * chunk
     assert counted(planned(GQA | {"seq_kv": 1000, "window": 200}, tile_kv=128)).read["k"] == 8 * 2 * chunk
+
+
+@pytest.mark.parametrize(("page", "rows"), [(64, 2048), (32, 2048), (16, 4096), (1, 65536), (48, 42 * 64 + 32)])
+def test_a_page_fills_whole_tiles(page, rows):
+    plan = planned({"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": 2048, "page_size": page})
+    counts = counted(plan)
+    assert counts.read["k"] + counts.read["v"] == 8 * rows * 2 * 128 * 2  # 16,777,216 for pages of 16
+    assert counts.flops == 8 * rows * 16 * 4 * 128
+    assert plan.problem.compulsory_bytes["k"] == 8 * 2048 * 128 * 2
+    assert any("padded" in note for note in plan.plan.notes) == (rows > 2048)
+
+
+def test_a_window_over_small_pages_starts_at_its_first_keys_page():
+    # Keys 60 to 99 lie in pages 3 to 6.
+    assert counted(planned({"seq_kv": 100, "window": 40, "page_size": 16})).read["k"] == 4 * 4 * 2048
+
+
+@pytest.mark.parametrize(
+    ("keys", "fp32_acc", "read"),
+    [(32, False, 32), (33, False, 64), (65, False, 128), (257, False, 512), (257, True, 384)],
+)
+def test_a_chunk_of_0_follows_each_sequences_length(keys, fp32_acc, read):
+    plan = planned({"seq_kv": [keys, 1], "page_size": 32}, k_chunk_size=0, fp32_acc=fp32_acc)
+    assert counted(plan).read["k"] == (read + 32) * 128 * 2
+    assert plan.placed[0].footprint["scratch"].buffers["k"] == 2 * (4 if fp32_acc else 8) * 4 * 2048
 
 
 def test_a_core_reads_q_once_for_all_its_heads():
@@ -177,6 +208,36 @@ def test_each_slice_rereads_the_cache_and_fetches_q_from_its_root():
     assert sorted(cores(plan)) == list(range(96))
 
 
+@pytest.mark.parametrize(
+    ("fields", "config", "needs"),
+    [
+        ({"latent": False}, {}, "a latent cache"),
+        ({}, {"q_in_l1": False}, "q_in_l1=true"),
+        ({"heads_q": 64}, {}, "a whole tile of 32 heads for each slice"),
+    ],
+)
+def test_slices_that_the_real_kernel_lacks_run_with_a_note(fields, config, needs):
+    assert not planned(MLA, BLACKHOLE, **SLICED).plan.notes
+    notes = planned(MLA | fields, BLACKHOLE, **SLICED | config).plan.notes
+    assert notes == [f"The real kernel cannot run head_slices=4 here: that needs {needs}."]
+
+
+def test_the_last_slice_may_be_short():
+    plan = planned(MLA | {"heads_q": 80}, BLACKHOLE, **SLICED | {"head_slices": 3})
+    assert (counted(plan).written["out"], plan.plan.notes) == (4 * 3 * 16 * 2048, [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "slices"),
+    [({"heads_q": 64}, {1}), ({"heads_q": 64, "latent": True}, {1, 2}), ({"heads_q": 96, "latent": True}, {1, 3})],
+)
+def test_the_tuner_offers_only_slices_that_can_be_run(fields, slices):
+    workload = {"batch": 2, "heads_kv": 1, "seq_kv": 1024, "kv_dtype": "bfp8"} | fields
+    offered = tune(KERNEL, WORMHOLE, workload, {"tile_kv": 128, "max_cores_per_head": 4}, top=10, jobs=1)
+    assert {result.config["head_slices"] for result in offered} == slices
+    assert not [note for result in offered for note in result.notes if "cannot run" in note]
+
+
 def test_grid_shapes():
     assert [grid_columns(n, BLACKHOLE) for n in (110, 64, 48, 32, 16, 13)] == [11, 8, 8, 8, 4, 11]
     assert [grid_columns(n, WORMHOLE) for n in (64, 32, 16)] == [8, 8, 8]
@@ -204,6 +265,7 @@ def test_l1_buffers():
         ({}, {"head_slices": 3}, "does not divide 8 query heads"),
         ({}, {"tile_kv": 96}, "tile_kv is 96, but must be a power of two and a multiple of 32. Try 64"),
         ({}, {"tile_kv": 16}, "Try 32"),
+        ({}, {"tile_kv": 0}, "tile_kv is 0, .* only with pages. Leave it out"),
         ({}, {"allocated_kv": 4096}, "seq_kv 8192 exceeds allocated_kv 4096"),
         ({}, {"allocated_kv": 8224, "tile_kv": 64}, "not a multiple of the chunk, 64. Use 8256"),
     ],

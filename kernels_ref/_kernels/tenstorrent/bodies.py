@@ -1,15 +1,17 @@
 """What a Tenstorrent core does for one work item: online softmax over chunks of whole 32 x 32 tiles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from kernels_ref._frontends.tiles.core import Core
-from kernels_ref._frontends.tiles.tensors import Peer, View
+from kernels_ref._frontends.tiles.tensors import Block, Peer, View
 from kernels_ref._frontends.tiles.tiles import Tile
 from kernels_ref._library.softmax import Softmax, Style, Sweep, deliver
 from kernels_ref._marks import EACH, Mark
+from kernels_ref.ir.formats import Array
 
 TILE = 32
 MARKS = {
@@ -26,6 +28,8 @@ class TensixStyle(Style):
     """The destination register holds half as many tiles, so scores take more trips through it."""
     latent_width: int = 0
     """The columns of K that are V, where there is no V to read."""
+    holds_key: Callable[[Array], Array] | None = None
+    """Which rows of the cache are keys, where others are the padding of pages."""
 
 
 class Route(NamedTuple):
@@ -99,12 +103,18 @@ def _scan(core: Core, queries: Tile, feed: Feed, sweeps: tuple[Sweep, ...], styl
                 scores = core.apply(lambda scores, seen: np.where(seen, scores, -np.inf), scores, seen)
             elif mask:
                 scores = core.mask(scores, mask, block)
+            if style.holds_key:
+                scores = _hide_padding(core, scores, block, style.holds_key)
             if style.fp32_acc:
                 core.mark("fp32_acc", scores.size)
             state, weights = state.weigh(core, scores, style, style.softcap or style.scale)
             values = _relay(core, feed.v[block], feed.route, style) if feed.v else _values_in(core, keys, style)
             state = state.accumulate(core, weights, values, style)
     return state
+
+
+def _hide_padding(core: Core, scores: Tile, block: Block, holds_key: Callable[[Array], Array]) -> Tile:
+    return core.apply(lambda scores: np.where(holds_key(block.start + np.arange(block.size)), scores, -np.inf), scores)
 
 
 def _fetch(core: Core, view: View, source: Peer | None, style: TensixStyle, is_k: bool = False) -> Tile:

@@ -1,33 +1,24 @@
-"""What Tenstorrent's plans share: config keys, types, the grid of cores, and tensors made of whole tiles."""
+"""What Tenstorrent's plans share: types, the grid of cores, and tensors made of whole tiles."""
 
-from typing import Any, Literal
-
-from pydantic import Field
+from typing import Any, NamedTuple
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.tensors import Tensor, View
-from kernels_ref._kernel import Config, Count, Switch
 from kernels_ref._kernels.tenstorrent.bodies import TILE, TensixStyle
+from kernels_ref._kernels.tenstorrent.config import TensixConfig, grid_sides
 from kernels_ref._library.tiling import round_up
 from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.attention import Attention
 
-Fidelity = Literal["lofi", "hifi2", "hifi3", "hifi4"]
-FIDELITIES = ["lofi", "hifi2", "hifi3", "hifi4"]
-VENDOR_NAMES = {
-    "tile_kv": "k_chunk_size",
-    "fidelity": "math_fidelity",
-    "fp32_acc": "fp32_dest_acc_en",
-}
 _TYPES = ("bf16", "bfp8", "bfp4")
 
 
-class TensixConfig(Config):
-    cores: Count | None = Field(None, description="Cores offered; by default all")
-    fidelity: Fidelity = Field("hifi2", description="Passes of the matrix engine: lofi takes 1, hifi4 takes 4")
-    fp32_acc: Switch = Field(False, description="Accumulate in FP32, which halves the destination register")
-    exact_exp: Switch = Field(False, description="Use the exact exponential, not the approximate one")
+class Grid(NamedTuple):
+    """The cores offered, which fill rows of `columns` in turn. A chip without a NoC has no rows."""
+
+    cores: int
+    columns: int | None
 
 
 def check_types(kernel: str, problem: Attention) -> None:
@@ -36,19 +27,36 @@ def check_types(kernel: str, problem: Attention) -> None:
             raise Refusal(f"{name} is {format}, but {kernel} takes only {', '.join(_TYPES)}. Use one of those.")
 
 
-def offered_cores(config: TensixConfig, chip: Chip) -> int:
-    if config.cores and config.cores > chip.cores:
-        raise Refusal(f"cores is {config.cores}, but {chip.name} has {chip.cores}. Lower it.")
-    return config.cores or chip.cores
+def offered_grid(config: TensixConfig, chip: Chip) -> Grid:
+    if given := config.compute_with_storage_grid_size:
+        columns, rows = grid_sides(given)
+        widest = len(chip.noc.columns) if chip.noc else chip.cores
+        tallest = len(chip.noc.rows) if chip.noc else chip.cores
+        if columns > widest or rows > tallest or columns * rows > chip.cores:
+            shape = f", in {widest} columns and {tallest} rows" if chip.noc else ""
+            columns = min(columns, widest, chip.cores)
+            raise Refusal(
+                f"compute_with_storage_grid_size is {given}, but {chip.name} has {chip.cores} cores{shape}. "
+                f"Try {columns}x{min(rows, tallest, chip.cores // columns)}."
+            )
+        return Grid(columns * rows, columns if chip.noc else None)
+    if (cores := config.cores or chip.cores) > chip.cores:
+        raise Refusal(f"cores is {cores}, but {chip.name} has {chip.cores}. Lower it.")
+    return Grid(cores, grid_columns(cores, chip))
+
+
+def rectangles(cores: int, chip: Chip) -> list[int]:
+    """The widths of the rectangles of just that many cores that a chip's grid has room for."""
+    widest, tallest = (len(chip.noc.columns), len(chip.noc.rows)) if chip.noc else (cores, 1)
+    return [n for n in range(1, widest + 1) if cores % n == 0 and cores // n <= tallest]
 
 
 def grid_columns(cores: int, chip: Chip) -> int | None:
     """The width of a grid of cores: whole rows of the chip if they come out even, else the squarest rectangle."""
     if not chip.noc:
         return None
-    widest = len(chip.noc.columns)
-    even = [n for n in range(1, widest + 1) if cores % n == 0 and cores // n <= min(n, len(chip.noc.rows))]
-    return even[0] if even and cores % widest else widest
+    widest, widths = len(chip.noc.columns), rectangles(cores, chip)
+    return min(widths, key=lambda n: (abs(n - cores // n), -n)) if widths and cores % widest else widest
 
 
 def open_reads(readers: int, q_rows: int, q_format: str) -> int:

@@ -1,4 +1,4 @@
-"""Dealing Q chunks to cores for Tenstorrent's prefill, and finding the cores that can share a read of K and V."""
+"""Dealing Q chunks to cores for Tenstorrent's prefill."""
 
 from typing import NamedTuple
 
@@ -39,11 +39,12 @@ def teams(*keys: Array) -> Teams:
 def deal_pairs(chunks: Array, heads: int, cores: int, causal: bool) -> Deal:
     """One flat list, cut into nearly equal runs. `chunks` has each sequence's count.
 
-    Causal chunks go in pairs, the lightest with the heaviest, and a pair is never split.
+    Causal chunks alternate between the lightest and the heaviest. If their count is even, such a pair is never split.
     """
     sequence, head, place = _every_chunk(chunks, heads)
     chunk = np.where(place % 2, chunks[sequence] - 1 - place // 2, place // 2) if causal else place
-    unit = np.cumsum(place % 2 == 0) - 1 if causal else np.arange(len(place))
+    follows = causal & (chunks[sequence] % 2 == 0) & (place % 2 == 1)
+    unit = np.cumsum(~follows) - 1
     each, odd = divmod(int(unit[-1]) + 1, cores)
     owners = np.repeat(np.arange(cores), each + (np.arange(cores) < odd))
     return Deal(sequence, head, chunk, owners[unit])
@@ -72,19 +73,6 @@ def spread(deal: Deal, group: int, gang: int) -> Deal:
     kv_head, part = np.divmod(head, cdiv(group, gang))
     member = part * gang + seat
     return Deal(sequence, kv_head * group + member, chunk, core * gang + seat).take(member < group)
-
-
-def chains(deal: Deal) -> Teams:
-    """The cores that start on the same head form a chain, for as long as they stay on it. None joins a second."""
-    turn, _, first = teams(deal.core)
-    chained = (deal.sequence == deal.sequence[first]) & (deal.head == deal.head[first])
-    return teams(deal.sequence, deal.head, turn, np.where(chained, 0, 1 + deal.core))
-
-
-def all_rectangles(deal: Deal, sharing: Teams, columns: int) -> bool:
-    """Whether each team, whose cores are consecutive, lies within one row of the grid or fills whole rows."""
-    column = deal.core[sharing.first] % columns
-    return bool(np.all((column + sharing.size <= columns) | ((column == 0) & (sharing.size % columns == 0))))
 
 
 def _every_chunk(chunks: Array, heads: int) -> tuple[Array, Array, Array]:

@@ -1,7 +1,8 @@
 """Tenstorrent's Flash-Decode: cores over batch, KV heads and keys, with partial results merged over the NoC."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -9,34 +10,45 @@ from pydantic import Field
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
-from kernels_ref._frontends.tiles.tensors import Peer
+from kernels_ref._frontends.tiles.tensors import Mask, Peer, Tensor, View
 from kernels_ref._frontends.tiles.work import Buffer, Items, Launch, Plan, Task
-from kernels_ref._kernel import Choices, Count, Kernel, Switch, TileSize
+from kernels_ref._kernel import Choices, Count, Kernel, Switch, VendorKey
 from kernels_ref._kernels.tenstorrent import common as tt
 from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Head, Route, decode
+from kernels_ref._kernels.tenstorrent.config import FIDELITIES, VENDOR_NAMES, TensixConfig
+from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes
+from kernels_ref._kernels.tenstorrent.pages import PaddedAttention, Padding, TiledPages
 from kernels_ref._library.copy import append_launches
+from kernels_ref._library.softmax import Sweep
 from kernels_ref._library.tiling import Tiling, cdiv, round_up
 from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention, Lengths
-from kernels_ref.problems.workload import Length
+from kernels_ref.problems.workload import Length, Whole
 
 MAX_ROUNDS = 6
 _LARGEST_DEFAULT_CHUNK = 512
+_DEFAULT_CAP = 16
+_DYNAMIC = 0
 _HALF_TILE = TILE // 2
 
+_Chunk = Annotated[Whole, Field(ge=0, le=65_536)]
 
-class DecodeConfig(tt.TensixConfig):
-    tile_kv: TileSize | None = Field(
-        None, description="Keys a chunk; by default 32 if paged, else the most up to 512 that divides allocated_kv"
+
+class DecodeConfig(TensixConfig):
+    tile_kv: _Chunk | None = Field(
+        None,
+        description="Keys a chunk; by default 32 if paged, else the most up to 512 that divides allocated_kv. "
+        "With pages, 0 picks one for each sequence",
     )
-    max_cores_per_head: Count = Field(16, description="The most cores that share one KV head of one sequence")
+    max_cores_per_head: Count = Field(_DEFAULT_CAP, description="The most cores that share one KV head of one sequence")
     allocated_kv: Length | None = Field(
         None, description="The cache's allocated length; by default the longest, rounded up to tile_kv or to 32"
     )
     reduce: Literal["tree", "serial"] = Field("tree", description="How parts merge; serial selects the 2024 kernel")
-    head_slices: Count = Field(1, description="Slices of the query heads; each counts as a batch entry")
+    head_slices: Count = Field(1, description="Slices of MLA's query heads; each counts as a batch entry")
     q_in_l1: Switch = Field(False, description="Q starts in the roots' L1, and the other cores fetch it from there")
+    q_chunk_size: Annotated[_Chunk | None, VendorKey()] = Field(None, description="Ignored, as by the real kernel")
 
 
 class Split(NamedTuple):
@@ -81,7 +93,7 @@ def tree_step(rank: int, ranks: int) -> tuple[int, int]:
 
 
 def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
-    w, cores = problem.workload, tt.offered_cores(config, chip)
+    w, (cores, columns) = problem.workload, tt.offered_grid(config, chip)
     _check_shapes(problem, config, cores)
     split = split_cores(cores, w.batch * config.head_slices, w.heads_kv, config.max_cores_per_head)
     if config.reduce == "tree" and (rounds := (split.cores_per_head - 1).bit_length()) > MAX_ROUNDS:
@@ -91,21 +103,30 @@ def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
         )
     allocated, chunk = _chunk(problem, config)
     half_tiles = config.reduce == "tree" and w.heads_q <= _HALF_TILE and w.dtype == "bf16"
-    heads = w.heads_q // config.head_slices
+    heads = _shard_height(w.heads_q, config.head_slices) or w.heads_q // config.head_slices
     rows = _HALF_TILE if half_tiles else round_up(heads, TILE)
     max_open = tt.open_reads(split.cores, min(rows, TILE), w.dtype)
-    k_order = "rows" if w.page_size else "columns"
+    padding = Padding.of(w)
     style = tt.tensix_style(
-        problem, config, max_open=max_open, k_order=k_order, message_format="bf16", message_statistics=16
+        problem,
+        config,
+        max_open=max_open,
+        k_order="rows" if w.page_size else "columns",
+        message_format="bf16",
+        message_statistics=16,
+        holds_key=padding.holds_key if padding else None,
     )
-    work = _Work(Tiling(problem, rows, chunk, heads, style), split, config)
-    if not (chip.has("circular-buffers") or config.tile_kv):  # the default was chosen for a Tensix core's L1
+    stored = PaddedAttention(problem, padding) if padding else problem
+    work = _Work(Tiling(stored, rows, chunk, w.heads_q, style), split, config, heads)
+    if not chip.has("circular-buffers") and config.tile_kv is None:  # the default was chosen for a Tensix core's L1
         work = work.shrunk_for(chip)
     buffers = work.buffers() if chip.has("circular-buffers") else None
-    launch = Launch("attention", work.items(), columns=tt.grid_columns(cores, chip), buffers=buffers)
+    launch = Launch("attention", work.items(), columns=columns, buffers=buffers)
+    notes = [*shared_notes(problem, config, chip, len(launch.items)), *_notes(problem, work)]
     return Plan(
-        [*append_launches(problem, chip), launch],
-        {"cores": cores, "tile_kv": work.tiling.tile_kv, "allocated_kv": allocated},
+        [*append_launches(stored, chip), launch],
+        {"cores": cores, "tile_kv": work.tiling.tile_kv if config.tile_kv is None else config.tile_kv}
+        | {"allocated_kv": allocated},
         {
             "cores_per_head": split.cores_per_head,
             "heads_per_core": split.heads_per_core,
@@ -113,7 +134,38 @@ def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
             "max_open_reads": max_open,
         },
         "tt-decode" if config.reduce == "tree" else "tt-decode-2024",
+        notes=notes if problem.sequences else [NOTHING_TO_DO],
     )
+
+
+def _notes(problem: Attention, work: "_Work") -> Iterator[str]:
+    w, config, slices = problem.workload, work.config, work.config.head_slices
+    lacking = {
+        "a latent cache": not w.latent,
+        "q_in_l1=true": not config.q_in_l1,
+        f"a whole tile of {TILE} heads for each slice": not _shard_height(w.heads_q, slices),
+    }
+    if slices > 1 and any(lacking.values()):
+        needs = " and ".join(need for need, lacks in lacking.items() if lacks)
+        yield f"The real kernel cannot run head_slices={slices} here: that needs {needs}."
+    if config.q_chunk_size is not None:
+        yield "q_chunk_size has no effect: the real kernel's decode ignores it too."
+    if config.fp32_acc and config.tile_kv != _DYNAMIC:
+        yield "fp32_acc=true has no effect: no cost is known for it in decode."
+    working = max((len(work.runs(lengths)) for lengths in work.tiling.problem.sequences), default=0)
+    if working < config.max_cores_per_head != _DEFAULT_CAP:
+        why = "there are no more chunks of keys" if working < work.split.cores_per_head else "no more cores are free"
+        yield f"max_cores_per_head={config.max_cores_per_head} is not reached: a head gets {working}, as {why}."
+    if config.reduce == "serial" and working == 1:
+        yield "reduce=serial only selects the 2024 kernel here: with one core a head, there is nothing to merge."
+    allocated, chunk = _chunk(problem, config.model_copy(update={"allocated_kv": None}))
+    if config.allocated_kv not in (None, allocated) and work.tiling.tile_kv <= chunk <= _chunk(problem, config)[1]:
+        yield f"allocated_kv={config.allocated_kv} has no effect: it only picks the default chunk, which is the same."
+    if padding := Padding.of(w):
+        yield (
+            f"Each page of {padding.page} keys is padded to {padding.rows} rows, all of which are read. "
+            f"page_size={padding.rows} wastes none."
+        )
 
 
 def _check_shapes(problem: Attention, config: DecodeConfig, cores: int) -> None:
@@ -125,7 +177,7 @@ def _check_shapes(problem: Attention, config: DecodeConfig, cores: int) -> None:
         raise Refusal(f"dtype is {w.dtype}, but with {w.heads_kv} KV heads Q must be bf16. Set kv_dtype instead.")
     if w.heads_kv > 1 and slices > 1:
         raise Refusal(f"head_slices is {slices}, which needs 1 KV head, but there are {w.heads_kv}. Set it to 1.")
-    if w.heads_q % slices:
+    if w.heads_q % slices and not _shard_height(w.heads_q, slices):
         raise Refusal(f"head_slices is {slices}, which does not divide {w.heads_q} query heads. Use a divisor.")
     if w.batch * slices > cores:
         entries = f"batch {w.batch}" + (f" x head_slices {slices}" if slices > 1 else "")
@@ -135,12 +187,20 @@ def _check_shapes(problem: Attention, config: DecodeConfig, cores: int) -> None:
         )
 
 
+def _shard_height(heads: int, slices: int) -> int | None:
+    """The rows of a shard of Q, in whole tiles, that cuts the heads into so many slices. There may be none."""
+    height = round_up(cdiv(heads, slices), TILE)
+    return height if cdiv(heads, height) == slices else None
+
+
 def _chunk(problem: Attention, config: DecodeConfig) -> tuple[int, int]:
-    """The cache's allocated length, and the keys in a chunk."""
+    """The cache's allocated length, and the most keys in a chunk."""
     longest, chunk, paged = problem.k.shape[2], config.tile_kv, problem.workload.page_size
     if chunk and (chunk < TILE or chunk & (chunk - 1)):
         nearest = max(TILE, 1 << chunk.bit_length() - 1)
         raise Refusal(f"tile_kv is {chunk}, but must be a power of two and a multiple of {TILE}. Try {nearest}.")
+    if chunk == _DYNAMIC and not paged:
+        raise Refusal("tile_kv is 0, which picks a chunk for each sequence, but only with pages. Leave it out.")
     unit = chunk or TILE
     allocated = config.allocated_kv or round_up(max(1, longest), unit)
     if allocated < longest:
@@ -150,32 +210,48 @@ def _chunk(problem: Attention, config: DecodeConfig) -> tuple[int, int]:
             f"allocated_kv {allocated} is not a multiple of the chunk, {unit}. "
             f"Use {round_up(allocated, unit)}, or leave it out."
         )
+    if chunk == _DYNAMIC:
+        return allocated, TILE * (4 if config.fp32_acc else 8)
     return allocated, chunk or (TILE if paged else min(_LARGEST_DEFAULT_CHUNK, allocated & -allocated))
 
 
 @dataclass(frozen=True)
 class _Work:
-    """A work item is all that one core does. Its head is the slice, and its rank the core's place in the entry."""
+    """A work item is all that one core does. Its team is the slice, and its rank the core's place in the entry."""
 
     tiling: Tiling
     split: Split
     config: DecodeConfig
+    slice_heads: int
 
     def items(self) -> Items:
-        slices, sequences = self.config.head_slices, self.tiling.problem.sequences
-        items = Items.join(Items.grid(self.tasks(lengths), group, slices) for lengths, group in sequences.items())
-        member = np.array([task.rank for task in items.tasks], np.int64)[items.task]
-        return items.on(self.split.position(items.sequence * slices + items.head, member, self.config.q_in_l1))
+        slices = self.config.head_slices
+        items = Items.join(
+            Items.grid([task for part in range(slices) for task in self.tasks(lengths, part)], sequences, 1)
+            for lengths, sequences in self.tiling.problem.sequences.items()
+        )
+        part, member = np.array([(task.team, task.rank) for task in items.tasks], np.int64).reshape(-1, 2)[items.task].T
+        return items.on(self.split.position(items.sequence * slices + part, member, self.config.q_in_l1))
 
-    def tasks(self, lengths: Lengths) -> list[Task]:
-        """A task for each core of a batch entry that gets any keys."""
-        tiling, per_head, per_core = self.tiling, self.split.cores_per_head, self.split.heads_per_core
-        runs = deal_chunks(tiling.blocks(lengths, 0), per_head)
+    def runs(self, lengths: Lengths) -> list[tuple[Sweep, ...]]:
+        """The keys of each core of a head that gets any."""
+        tiling = self.tiling
+        if self.config.tile_kv == _DYNAMIC:
+            tiling = replace(tiling, tile_kv=min(tiling.tile_kv, max(TILE, 1 << (lengths.keys - 1).bit_length())))
+        low, high = tiling.problem.visible(lengths, 0)
+        seen = Mask(high, window=high - low)
+        return [
+            tuple(Sweep(blocks, seen if masked else None) for blocks, masked in tiling.sweeps(lengths, 0, run))
+            for run in deal_chunks(tiling.blocks(lengths, 0), self.split.cores_per_head)
+        ]
+
+    def tasks(self, lengths: Lengths, part: int = 0) -> list[Task]:
+        """A task for each core of a batch entry that gets any keys. `part` is the number of its slice."""
+        runs, per_head, per_core = self.runs(lengths), self.split.cores_per_head, self.split.heads_per_core
         steps = {r: tree_step(r, per_head) if self.config.reduce == "tree" else (r, 0) for r in range(1, len(runs))}
         senders = sorted(steps, key=steps.__getitem__)
         members = [root + rank for root in range(0, self.split.cores_per_entry, per_head) for rank in range(len(runs))]
-        q = replace(tiling.problem.q, on_chip=self.config.q_in_l1)
-        queries = tiling.rows(tt.tiled(q, pack=tiling.pack), lengths, 0)
+        queries = self._slice(replace(self.tiling.problem.q, on_chip=self.config.q_in_l1), part)
 
         def task(member: int) -> Task:
             group, rank = divmod(member, per_head)
@@ -185,24 +261,30 @@ class _Work:
             return Task(
                 decode,
                 rank=member,
+                team=part,
                 q=queries,
-                q_route=q_route if q.on_chip else Route(),
-                heads=tuple(self._head(group * per_core + n, parent) for n in range(per_core)),
-                sweeps=tiling.sweeps(lengths, 0, runs[rank]),
+                q_route=q_route if self.config.q_in_l1 else Route(),
+                heads=tuple(self._head(group * per_core + n, parent, part) for n in range(per_core)),
+                sweeps=runs[rank],
                 children=tuple(Peer(root + child) for child in senders if steps[child][1] == rank),
-                style=tiling.style,
+                style=self.tiling.style,
             )
 
         return [task(member) for member in members]
 
-    def _head(self, head: int, parent: Peer | None) -> Head:
-        problem, tiling = self.tiling.problem, self.tiling
+    def _slice(self, tensor: Tensor, part: int) -> View:
+        """One slice's heads of Q or the output, as the rows of a tile."""
+        heads, first = tensor.shape[1], part * self.slice_heads
+        return tt.tiled(tensor, pack=heads).rows(first, min(self.slice_heads, heads - first), tile=self.tiling.tile_q)
+
+    def _head(self, head: int, parent: Peer | None, part: int) -> Head:
+        problem = self.tiling.problem
         v = tt.tiled(problem.v, offset=head) if problem.v else None
         feed = Feed(tt.tiled(problem.k, offset=head), v)
         if parent:
             return Head(feed, parent)
         if problem.workload.heads_kv == 1:
-            return Head(feed, tt.tiled(problem.out, pack=tiling.pack).rows(0, tiling.pack, tile=tiling.tile_q))
+            return Head(feed, self._slice(problem.out, part))
         group = problem.workload.group  # the groups share output tiles, so each writes just its own rows
         return Head(feed, tt.tiled(problem.out, pack=group, offset=head * group), head * group)
 
@@ -232,13 +314,15 @@ class _Work:
 
 
 def space(problem: Attention, chip: Chip) -> Choices:
+    """Slices only as the real kernel has them: whole tiles of MLA's heads, with Q in L1."""
     w = problem.workload
-    sliceable = w.heads_kv == 1 and w.heads_q > TILE
+    tiles = w.heads_q // TILE if w.latent and w.heads_kv == 1 and w.heads_q % TILE == 0 else 1
+    slices = [n for n in range(2, min(tiles, chip.cores // w.batch) + 1) if tiles % n == 0]
     return {
         "tile_kv": [32, 64, 128, 256, 512, 1024],
         "max_cores_per_head": [1, 2, 3, 4, 6, 8, 12, 16, 32, 64],
-        "head_slices": [n for n in (1, 2, 4, 8) if n == 1 or (sliceable and w.heads_q % n == 0)],
-    }
+        "head_slices": [1, *slices],
+    } | ({"q_in_l1": [True]} if slices else {})
 
 
 KERNEL = Kernel(
@@ -248,9 +332,10 @@ KERNEL = Kernel(
     home="wormhole-n150",
     runs_on=("wormhole", "blackhole"),
     summary="Tenstorrent's Flash-Decode: keys split over cores, and merged up a tree on the NoC",
+    problem=TiledPages,
     space=space,
-    optional_space={"fidelity": tt.FIDELITIES},
-    vendor_names=tt.VENDOR_NAMES | {"max_cores_per_head": "max_cores_per_head_batch"},
+    optional_space={"fidelity": FIDELITIES},
+    vendor_names=VENDOR_NAMES | {"max_cores_per_head": "max_cores_per_head_batch"},
     marks=MARKS,
     generations={
         "tt-decode": Generation(

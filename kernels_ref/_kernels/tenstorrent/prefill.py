@@ -1,5 +1,6 @@
 """Tenstorrent's prefill FlashAttention: Q chunks over cores, each of which reads all the keys that it sees."""
 
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Literal
 
@@ -13,16 +14,10 @@ from kernels_ref._frontends.tiles.work import Buffer, Items, Launch, Plan, Task,
 from kernels_ref._kernel import Choices, Kernel, Switch, TileSize
 from kernels_ref._kernels.tenstorrent import common as tt
 from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Route, prefill
-from kernels_ref._kernels.tenstorrent.dealing import (
-    Deal,
-    Teams,
-    all_rectangles,
-    chains,
-    deal_blocked,
-    deal_pairs,
-    spread,
-    teams,
-)
+from kernels_ref._kernels.tenstorrent.chains import build_chains, chain_teams
+from kernels_ref._kernels.tenstorrent.config import FIDELITIES, VENDOR_NAMES, TensixConfig
+from kernels_ref._kernels.tenstorrent.dealing import Deal, Teams, deal_blocked, deal_pairs, spread, teams
+from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
 from kernels_ref._marks import Generation
@@ -32,7 +27,7 @@ from kernels_ref.problems.attention import Attention
 Sharing = Literal["none", "chain", "multicast"]
 
 
-class PrefillConfig(tt.TensixConfig):
+class PrefillConfig(TensixConfig):
     tile_q: TileSize = Field(TILE, description="Query rows a chunk")
     tile_kv: TileSize = Field(TILE, description="Keys a chunk")
     order: Literal["pairs", "blocked"] = Field(
@@ -42,22 +37,23 @@ class PrefillConfig(tt.TensixConfig):
 
 
 def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
-    w, cores = problem.workload, tt.offered_cores(config, chip)
+    w, (cores, columns) = problem.workload, tt.offered_grid(config, chip)
     tt.check_types("tt-prefill", problem)
     for key, size in (("tile_q", config.tile_q), ("tile_kv", config.tile_kv)):
         if size % TILE:
             raise Refusal(f"{key} is {size}, but must be a multiple of {TILE}. Try {round_up(size, TILE)}.")
     generation = "tt-prefill" if config.order == "pairs" else "tt-prefill-2024"
     if not problem.sequences:
-        return Plan([], {"cores": cores}, generation=generation)
+        return Plan([], {"cores": cores}, generation=generation, notes=[NOTHING_TO_DO])
 
     gang = cdiv(w.group, cdiv(w.group, cores)) if config.multicast else 1
-    deal, columns = _deal(problem, config, cores, gang), tt.grid_columns(cores, chip)
-    sharing, sharers = _sharing(problem, config, deal, columns)
+    deal = _deal(problem, config, cores, gang)
+    sharing, sharers = _sharing(problem, config, deal, chip, columns)
     style = tt.tensix_style(problem, config, max_open=tt.open_reads(cores // gang, TILE, w.dtype))
     tiling = Tiling(problem, config.tile_q, config.tile_kv, style=style)
     items = _items(tiling, config, deal, sharing, sharers)
-    longest_list = int(np.bincount(deal.core).max())
+    lists = np.bincount(deal.core)
+    longest_list = int(lists.max())
     buffers = _buffers(tiling, config, longest_list) if chip.has("circular-buffers") else None
     facts = {
         "cores_per_head": _most_cores_on_a_head(deal),
@@ -67,7 +63,27 @@ def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
         "max_open_reads": style.max_open,
     }
     launch = Launch("attention", items, overlap=config.order == "pairs", columns=columns, buffers=buffers)
-    return Plan([*append_launches(problem, chip), launch], {"cores": cores}, facts, generation)
+    notes = [
+        *shared_notes(problem, config, chip, int(np.count_nonzero(lists))),
+        *_notes(problem, config, chip, sharing),
+    ]
+    return Plan([*append_launches(problem, chip), launch], {"cores": cores}, facts, generation, notes=notes)
+
+
+def _notes(problem: Attention, config: PrefillConfig, chip: Chip, sharing: Sharing) -> Iterator[str]:
+    w = problem.workload
+    if config.multicast:
+        idle = " Here it has no effect, as no two cores want the same keys at once." if sharing == "none" else ""
+        yield f"The real kernel has no multicast=true. This is what it would cost if it did.{idle}"
+    if config.fp32_acc and not (config.order == "pairs" and chip.has("circular-buffers")):
+        yield "fp32_acc=true has no effect: its cost is known only for order=pairs on Tenstorrent's chips."
+    if len(problem.sequences) > 1:
+        yield "Tenstorrent's prefill is not known to take sequences of unequal lengths. This is what it would cost."
+    if w.page_size and w.page_size % TILE:
+        yield (
+            f"Pages of {w.page_size} keys do not fill tiles of {TILE} rows. They are counted here without padding, so "
+            f"a real card moves more, if it takes them at all. Use page_size={round_up(w.page_size, TILE)}."
+        )
 
 
 def _deal(problem: Attention, config: PrefillConfig, cores: int, gang: int) -> Deal:
@@ -79,21 +95,22 @@ def _deal(problem: Attention, config: PrefillConfig, cores: int, gang: int) -> D
     return spread(rule(chunks, w.heads_kv * cdiv(w.group, gang), cores // gang, w.causal), w.group, gang)
 
 
-def _sharing(problem: Attention, config: PrefillConfig, deal: Deal, columns: int | None) -> tuple[Sharing, Teams]:
+def _sharing(
+    problem: Attention, config: PrefillConfig, deal: Deal, chip: Chip, columns: int | None
+) -> tuple[Sharing, Teams]:
     """Which chunks share one read of K and V, and how it gets from the first of them to the others."""
-    w = problem.workload
+    w, noc = problem.workload, chip.noc
     if config.multicast:
         # Cores share when they are equally far down their lists and want the same keys.
         wanted = deal.chunk if w.causal else np.zeros_like(deal.chunk)
         sharers = teams(deal.sequence, deal.head // w.group, teams(deal.core).rank, wanted)
-    elif config.order == "pairs" and not (w.causal or w.window or w.page_size or w.latent):
-        sharers = chains(deal)
-    else:
-        sharers = teams(np.arange(len(deal.core)))
-    if sharers.size.max() == 1:
-        return "none", sharers
-    at_once = config.multicast or (columns and all_rectangles(deal, sharers, columns))
-    return "multicast" if at_once else "chain", sharers
+        return "multicast" if sharers.size.max() > 1 else "none", sharers
+    plain = config.order == "pairs" and not (w.causal or w.window or w.page_size)
+    chains = build_chains(deal, lambda core: noc.position(core, columns)[0] if noc else 0) if plain else []
+    if not chains:
+        return "none", teams(np.arange(len(deal.core)))
+    at_once = columns and all(chain.can_multicast(columns) for chain in chains)
+    return "multicast" if at_once else "chain", chain_teams(deal, chains)
 
 
 def _items(tiling: Tiling, config: PrefillConfig, deal: Deal, sharing: Sharing, sharers: Teams) -> Items:
@@ -150,7 +167,7 @@ def _buffers(tiling: Tiling, config: PrefillConfig, longest_list: int) -> dict[s
     """The circular buffers of the program factory."""
     w, rows, keys = tiling.problem.workload, tiling.tile_q, tiling.tile_kv
     width, width_v = round_up(w.head_dim, TILE), tiling.style.width_v
-    return {
+    buffers = {
         "q": Buffer(rows, width, w.dtype, min(2, longest_list)),
         "k": Buffer(keys, width, w.kv_dtype, 2),
         "v": Buffer(keys, width_v, w.kv_dtype, 2),
@@ -159,7 +176,25 @@ def _buffers(tiling: Tiling, config: PrefillConfig, longest_list: int) -> dict[s
         "statistics": Buffer(rows, TILE, "bf16", 5),
         "constants": Buffer(TILE, TILE, "bf16", 2),
         "out": Buffer(rows, width_v, w.dtype),
-    } | ({"mask": Buffer(rows, keys, "bf16", 2)} if config.order == "blocked" else {})
+    }
+    if config.order == "blocked":
+        return buffers | {"mask": Buffer(rows, keys, "bf16", 2)}
+    buffers |= {"scratch": Buffer(TILE, TILE, "bf16"), "mask": Buffer(TILE, TILE, "bf16", _mask_tiles(tiling))}
+    if config.fp32_acc:
+        return buffers | {
+            "scores": Buffer(rows, keys, "fp32"),
+            "statistics": Buffer(rows, TILE, "bf16", 3),
+            "fp32 statistics": Buffer(rows, TILE, "fp32", 2),
+        }
+    # The output leaves a strip at a time, through two buffers.
+    return buffers | {"out": Buffer(TILE if rows // TILE % 2 else 2 * TILE, width_v, w.dtype, 2)}
+
+
+def _mask_tiles(tiling: Tiling) -> int:
+    """A tile that hides everything, and one for each kind of edge that can cross a tile."""
+    w, lengths = tiling.problem.workload, [own.keys for own in tiling.problem.sequences]
+    edges = [w.causal, bool(w.window), any(keys % TILE for keys in lengths)]
+    return 1 + sum(edges) if any(edges) or any(keys % tiling.tile_kv for keys in lengths) else 0
 
 
 def _most_cores_on_a_head(deal: Deal) -> int:
@@ -182,8 +217,8 @@ KERNEL = Kernel(
     runs_on=("wormhole", "blackhole"),
     summary="Tenstorrent's prefill FlashAttention: Q chunks over cores, causal ones in pairs",
     space=space,
-    optional_space={"fidelity": tt.FIDELITIES, "multicast": [False, True]},
-    vendor_names=tt.VENDOR_NAMES | {"tile_q": "q_chunk_size"},
+    optional_space={"fidelity": FIDELITIES, "multicast": [False, True]},
+    vendor_names=VENDOR_NAMES | {"tile_q": "q_chunk_size"},
     marks=MARKS,
     generations={
         "tt-prefill": Generation(

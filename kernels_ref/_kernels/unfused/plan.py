@@ -14,7 +14,8 @@ from kernels_ref._frontends.tiles.skeleton import needs
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
-from kernels_ref._kernels.tenstorrent.common import FIDELITIES, Fidelity
+from kernels_ref._kernels.tenstorrent.config import FIDELITIES, Fidelity
+from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, fidelity_notes
 from kernels_ref._kernels.unfused.bodies import long_softmax, score, softmax, transpose, weigh
 from kernels_ref._kernels.unfused.stored_scores import StoredScores, score_format
 from kernels_ref._library.copy import append_launches
@@ -26,16 +27,18 @@ from kernels_ref.problems.attention import Attention, Lengths
 from kernels_ref.problems.workload import Length
 
 MAX_SLICES = 1_024
+_SLICE = 512
+_STAGES = 2
 _TILES = (128, 64, 32, 16, 8, 4, 2, 1)
 _SOFTMAX_ROWS = (32, 16, 8)
 
 
 class UnfusedConfig(Config):
     scores: Literal["dram", "l1"] = Field("dram", description="Where scores wait: in DRAM, or sharded over the cores")
-    slice_q: Length = Field(512, description="Query tokens whose scores exist at once")
+    slice_q: Length = Field(_SLICE, description="Query tokens whose scores exist at once")
     tile_q: TileSize | None = Field(None, description="Query rows a matmul tile; by default up to 128, as fits")
     tile_kv: TileSize | None = Field(None, description="Keys a matmul block; by default up to 128, as fits")
-    stages: Stages = Field(2, description="Buffers for each operand that streams")
+    stages: Stages = Field(_STAGES, description="Buffers for each operand that streams")
     cores: Count | None = Field(None, description="Cores to use; by default all")
     transpose_k: Switch = Field(True, description="A first launch writes K's transpose, for the matmul to read")
     fidelity: Fidelity | None = Field(
@@ -50,7 +53,7 @@ def plan(problem: Attention, config: UnfusedConfig, chip: Chip) -> Plan:
             f"{tokens:,} query tokens make {slices:,} slices of {config.slice_q}; the limit is {MAX_SLICES:,}. "
             f"Raise slice_q to {cdiv(tokens, MAX_SLICES)} or more."
         )
-    fidelity = config.fidelity or ("hifi4" if FORMATS[w.dtype].bits > 16 else "hifi2")
+    fidelity = config.fidelity or _default_fidelity(w.dtype)
     style = style_for(problem, stages=config.stages, mode=fidelity)
     steps = _Steps(problem, config, style, config.cores or chip.cores, _scores(problem, config, chip)).fitted(chip)
     check_item_count(steps.task_count(), MAX_TASKS, "different tasks")
@@ -71,7 +74,25 @@ def plan(problem: Attention, config: UnfusedConfig, chip: Chip) -> Plan:
             launches.append(launch(name, tasks, start, w.heads_q))
     chosen = {"tile_q": steps.tile_q, "tile_kv": steps.tile_kv, "cores": steps.cores, "fidelity": fidelity}
     facts = {"slices": slices, "scores_bytes": steps.scores.size, "softmax_passes": 1 if steps.whole_rows else 2}
-    return Plan(launches, chosen, facts)
+    notes = list(_notes(steps, launches, chip)) if problem.sequences else [NOTHING_TO_DO]
+    return Plan(launches, chosen, facts, notes=notes)
+
+
+def _default_fidelity(dtype: str) -> str:
+    return "hifi4" if FORMATS[dtype].bits > 16 else "hifi2"
+
+
+def _notes(steps: "_Steps", launches: list[Launch], chip: Chip) -> Iterator[str]:
+    config, dtype = steps.config, steps.problem.workload.dtype
+    tokens, keys = map(max, zip(*steps.problem.sequences, strict=True))
+    if config.fidelity not in (None, _default_fidelity(dtype)):
+        yield from fidelity_notes(steps.style.mode, dtype, chip)
+    if config.slice_q != _SLICE and tokens < config.slice_q and tokens <= _SLICE:
+        yield f"slice_q={config.slice_q} has no effect: one slice already holds all {tokens} query tokens."
+    if config.stages != _STAGES and keys <= steps.tile_kv:
+        yield f"stages={config.stages} changes only the room that tiles take: one block holds all {keys} keys."
+    if (most := max(len(launch.items) for launch in launches)) < steps.cores < chip.cores:
+        yield f"cores={steps.cores} offers more cores than this call has work for: it uses {most}."
 
 
 def _scores(problem: Attention, config: UnfusedConfig, chip: Chip) -> Tensor:
