@@ -18,53 +18,54 @@ PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text()
 FIGURES = {
     suite: float(mean) for suite, mean in re.findall(r"^\| `([\w-]+)` \| \d+ \| [^|]+ \| ([\d.]+) \|", PAGE, re.M)
 }
-# The means that version 0.1.0 published. A worse figure on the page does not raise a limit.
-RELEASED = {
-    "a100-fa2-decode": 5.8,
-    "a100-fa2-decode-vidur": 6.5,
-    "a100-fa2-prefill": 9.4,
-    "a100-fa2-prefill-vidur": 3.5,
-    "a100-flashinfer-ragged": 8.0,
+# For the mean error of twelve rows, in percent: the best mean that a suite has had, and twice the standard error of such
+# a sample. They are fixed, as a limit that followed the page or the sample's own spread would grow with the errors.
+LIMITS = {
+    "a100-fa2-decode": 9.01,
+    "a100-fa2-decode-vidur": 11.9,
+    "a100-fa2-prefill": 11.09,
+    "a100-fa2-prefill-vidur": 5.37,
+    "a100-flashinfer-ragged": 13.22,
     "ascend-mla": 5.9,
-    "blackhole-decode": 1.7,
-    "blackhole-mla": 2.5,
-    "blackhole-prefill": 5.2,
-    "h100-fa2-prefill-paper": 4.0,
-    "h100-fa3-decode": 5.1,
-    "h100-fa3-mla": 4.7,
-    "h100-fa3-prefill": 6.6,
-    "h100-fa3-prefill-paper": 6.4,
-    "h100-flashinfer-decode": 3.7,
-    "h100-flashinfer-mla": 4.8,
-    "h100-flashinfer-ragged": 14.3,
-    "h100-logits": 5.9,
-    "h100-logits-infersim": 5.1,
-    "kunpeng-logits": 0.7,
-    "mi300x-aiter": 2.8,
-    "mi300x-aiter-amd": 5.1,
-    "mi300x-moonmath": 1.6,
-    "wormhole-decode": 5.6,
-    "wormhole-prefill": 2.6,
+    "blackhole-decode": 2.26,
+    "blackhole-mla": 3.62,
+    "blackhole-prefill": 6.53,
+    "h100-fa2-prefill-paper": 5.96,
+    "h100-fa3-decode": 7.48,
+    "h100-fa3-mla": 7.03,
+    "h100-fa3-prefill": 10.93,
+    "h100-fa3-prefill-paper": 7.99,
+    "h100-flashinfer-decode": 5.69,
+    "h100-flashinfer-mla": 4.6,
+    "h100-flashinfer-ragged": 18.86,
+    "h100-logits": 7.19,
+    "h100-logits-infersim": 8.69,
+    "kunpeng-logits": 1.04,
+    "mi300x-aiter": 3.55,
+    "mi300x-aiter-amd": 7.11,
+    "mi300x-moonmath": 2.07,
+    "wormhole-decode": 7.29,
+    "wormhole-prefill": 2.45,
 }
+SHORT = {"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": 128, "kv_dtype": "bfp8", "page_size": 32}
 TABLES = sorted(Path(os.environ["PERFSIM_TIMINGS"]).glob("*.csv")) if "PERFSIM_TIMINGS" in os.environ else []
 
 
 @pytest.mark.skipif(not TABLES, reason="set PERFSIM_TIMINGS to a folder of the public timing tables")
-@pytest.mark.parametrize("suite", FIGURES)
-def test_a_sample_of_each_suite_keeps_to_its_figure(suite):
+@pytest.mark.parametrize("suite", LIMITS)
+def test_a_sample_of_each_suite_keeps_to_its_limit(suite):
     cases = [case for case in read_cases(TABLES).rows if case.suite == suite]
     fitted = fitted_rows(cases)
     cases = [case for row, case in enumerate(cases) if row not in fitted] or cases
     errors = [abs(predict(None, case).error_pct) for case in random.Random(1).sample(cases, min(12, len(cases)))]
-    # A sample's mean strays from the suite's by its standard error.
-    assert np.mean(errors) <= min(FIGURES[suite], RELEASED[suite]) + 2 * np.std(errors, ddof=1) / len(errors) ** 0.5
+    assert np.mean(errors) <= LIMITS[suite]
 
 
 def test_the_page_has_a_figure_for_each_suite():
-    assert FIGURES.keys() == RELEASED.keys()
+    assert FIGURES.keys() == LIMITS.keys()
 
 
-def test_the_example_table_is_predicted_closely():
+def test_the_example_table_is_predicted_within_15_percent():
     assert all(abs(prediction.error_pct) < 15 for prediction in perfsim.validate("example", jobs=1).predictions)
 
 
@@ -90,9 +91,13 @@ def test_blackhole_prefill_gains_nothing_from_gqa():
     assert len({result.time_us for result in results}) == 1 and results[0].bound in ("dram", "noc")
 
 
-def test_a_short_tree_decode_on_wormhole_takes_about_7_to_10_us():
-    workload = {"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": 128, "kv_dtype": "bfp8", "page_size": 32}
-    assert 7 <= simulate("tt-decode", "wormhole-n150", workload).time_us <= 13
+@pytest.mark.xfail(strict=True, reason="it is predicted near 12 us; docs/accuracy.md lists this")
+def test_a_short_tree_decode_on_wormhole_takes_7_to_10_us():
+    assert 7 <= simulate("tt-decode", "wormhole-n150", SHORT).time_us <= 10
+
+
+def test_that_short_decode_is_no_further_off_than_the_page_says():
+    assert 7 <= simulate("tt-decode", "wormhole-n150", SHORT).time_us <= 13
 
 
 @pytest.mark.parametrize("rounding", ["rtne", "rtna", "rtz"])
@@ -105,7 +110,7 @@ def test_moonmath_is_ahead_of_aiter_and_its_tail_split_helps(rounding):
 @pytest.mark.parametrize(
     ("kernel", "config", "slope"), [("flashmla", {}, 54.5), ("typhoon-mla", {"form": "typhoon"}, 27.3)]
 )
-def test_mla_times_grow_with_the_prefix_as_published(kernel, config, slope):
+def test_mla_times_grow_with_the_prefix_within_15_percent_of_what_is_published(kernel, config, slope):
     """Nanoseconds a prefix token, from Table 3 of arXiv:2509.21081."""
     workload = {"model": "deepseek-v3", "batch": 128, "own_tokens": 312}
     short, long = (simulate(kernel, "h100", workload | {"shared_prefix": n}, config).time_us for n in (4759, 26472))
