@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from calls import checked_output
 
-from kernels_ref import execute
+from kernels_ref import Refusal, execute, load_kernel
 from kernels_ref.interface import prepare
 from kernels_ref.ir import count
 
 OTHER_CHIPS = ["a100", "h100", "h20", "l40s", "mi300x", "wormhole-n150", "ascend-910b", "apple-m4"]
+SHARED_KEYS = {"tile_q": [32], "tile_kv": [32], "stages": [1, 3], "splits": [1, 3, 999], "pack_gqa": [True, False]}
+STACK_KEYS = SHARED_KEYS | {"varlen": [True, False], "stack": ["vllm", "sglang"]}
 
 
 def planned(name, workload, config=None, chip=None):
@@ -43,10 +45,39 @@ def assert_sound(name, workload, config=None, chip=None):
     s = planned(name, workload, config, chip)
     checked_output(s)
     assert None not in s.config.values()
-    again = planned(name, workload, s.config, chip)
+    # What fa3 takes as splits is a ceiling, and what it reports is how many it made.
+    again = planned(name, workload, s.config | {"splits": s.plan.facts.get("split_ceiling", s.config["splits"])}, chip)
     assert (again.config, again.plan.facts, names(again)) == (s.config, s.plan.facts, names(s))
     first, second = counted(s), counted(again)
     assert (first.read, first.written, first.marks) == (second.read, second.written, second.marks)
+
+
+def _what_runs(s):
+    """All that the engine is given, and the plan's own account of it."""
+    parts = [s.plan.facts]
+    for launch in s.launches:
+        arrays = [launch.task, launch.coordinates, launch.core, *(tasks.parameters for tasks in launch.groups)]
+        parts += [None if array is None else array.tolist() for array in arrays]
+        parts += [launch.generation, launch.resident, *(repr(tasks.program.body) for tasks in launch.groups)]
+    return parts
+
+
+def assert_every_key_acts_or_says_why(name, workload, values, beside=None):
+    """Set each key to each of its `values`, with the keys `beside` it."""
+    assert values.keys() == load_kernel(name).config.model_fields.keys()
+    beside = beside or {}
+    default = planned(name, workload, beside)
+    for key in values.keys() - beside.keys():
+        for value in (value for value in values[key] if value != default.config[key]):
+            try:
+                s = planned(name, workload, beside | {key: value})
+            except Refusal as refusal:
+                assert any(word in str(refusal) for word in (key, str(value), "It fits with"))
+                continue
+            said = [note for note in s.plan.notes if f"{key}={str(value).lower()}" in note]
+            acts = _what_runs(s) != _what_runs(default)
+            assert said or (acts and s.config[key] == value), (key, value)
+            assert not (acts and any("no effect" in note for note in said)), (key, value)
 
 
 def assert_matches_torch(name, workload, config=None):

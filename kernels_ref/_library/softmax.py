@@ -39,6 +39,8 @@ class Style:
     max_open: int = 0
     gather: bool = False
     """K and V are fetched row by row through the block table."""
+    widen: bool = False
+    """K and V are converted to Q's type, and written back to the scratchpad, before they are multiplied."""
     message_format: str = ""
     """The type that a partial output is sent in, if narrower than its accumulator."""
     message_statistics: int = 1
@@ -136,7 +138,7 @@ def scan(core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep
     for blocks, mask in sweeps:
         for block in core.loop(blocks, stages=style.stages):
             core.mark("step")
-            keys = core.load(k[block], order=style.k_order, max_open=style.max_open)
+            keys = _widened(core, core.load(k[block], order=style.k_order, max_open=style.max_open), style)
             scores = core.matmul(queries, keys.T, mode=style.mode, rereads=style.rereads)
             if style.softcap:
                 scores = core.tanh(scores * (style.scale / style.softcap))
@@ -146,11 +148,15 @@ def scan(core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep
             if v is None:
                 values = keys.columns(0, style.width_v)
             else:
-                values = core.load(v[block], space=style.v_space, max_open=style.max_open)
+                values = _widened(core, core.load(v[block], space=style.v_space, max_open=style.max_open), style)
             if style.gather:
                 core.mark("gather", keys.size + (0 if v is None else values.size))
             state = state.accumulate(core, weights, values, style)
     return state
+
+
+def _widened(core: Core, tile: Tile, style: Style) -> Tile:
+    return core.move(core.convert(tile, style.format), "scratch") if style.widen else tile
 
 
 class WithLse(NamedTuple):

@@ -19,6 +19,9 @@ _SHORT_TILE, _WIDEST_SHORT_TILE = 64, 128
 class Stack:
     """A kernel that is called directly."""
 
+    lags = False
+    """Its fork of FlashAttention-2 is older than the source that the plan follows."""
+
     def appends(self, problem: Attention, chip: Chip) -> list[Launch]:
         """The launches that write new tokens to the cache."""
         return append_launches(problem, chip)
@@ -40,6 +43,8 @@ class _Fork(Stack):
 
 
 class _Vllm(_Fork):
+    lags = True
+
     def around_packed_decode(self, tiling: PaddedTiling, chip: Chip) -> Wrapped:
         """With one sequence or one KV head, the regrouped queries are a view of the same memory."""
         problem = tiling.problem

@@ -1,6 +1,8 @@
 import pytest
 from nvidia_checks import (
     OTHER_CHIPS,
+    STACK_KEYS,
+    assert_every_key_acts_or_says_why,
     assert_matches_torch,
     assert_sound,
     counted,
@@ -55,14 +57,67 @@ def test_runs_on_other_chips(chip):
         ("h100", {"head_dim": 256}, (64, 64), 2),
         ("l40s", {"causal": True}, (64, 64), 2),
         ("l40s", {}, (128, 32), 2),
-        ("a100", {"head_dim": 64, "page_size": 256}, (64, 256), 2),
-        ("a100", {"page_size": 16}, (64, 128), 2),
-        ("l40s", {"page_size": 16}, (64, 128), 1),
+        ("a100", {"head_dim": 64, "page_size": 256}, (64, 128), 2),
+        ("a100", {"page_size": 16}, (64, 64), 2),
+        ("l40s", {"page_size": 16}, (64, 64), 2),
     ],
 )
 def test_tiles(chip, workload, expected, resident):
     s = planned("fa2", {"heads_q": 32, "seq_q": 1024, **workload}, chip=chip)
     assert (tiles(s), main_launch(s).resident) == (expected, resident)
+
+
+@pytest.mark.parametrize(("width", "narrow", "wide"), [(64, 128, 256), (128, 64, 128), (256, 64, 64)])
+def test_the_split_kernel_has_narrow_blocks_at_one_split(width, narrow, wide):
+    def keys(workload, **config):
+        return tiles(planned("fa2", {"head_dim": width, "seq_kv": 2048, "page_size": 16, **workload}, config))[1]
+
+    full = {"batch": 128, **GQA}
+    assert [keys(full), keys(full, varlen=True), keys({**full, "seq_q": 2})] == [narrow] * 3
+    assert [keys(GQA), keys(full, splits=2), keys({**full, "seq_q": 2}, varlen=True)] == [wide] * 3
+    assert [keys(full, split_slots=1), keys(full, stack="vllm"), keys(full, narrow_blocks=False)] == [wide] * 3
+    assert keys(full, stack="vllm", narrow_blocks=True) == narrow
+
+
+def test_q_counts_against_shared_memory():
+    """flash-attention issue 2750."""
+    workload = {"heads_q": 2, "seq_q": 256, "head_dim": 256, "causal": True}
+    with pytest.raises(Refusal, match=r"needs 131,072 bytes .* l40s has 101,376 .* It fits with tile_q=64\."):
+        planned("fa2", workload, {"tile_q": 128, "tile_kv": 64}, "l40s")
+    assert planned("fa2", workload, {"tile_q": 64, "tile_kv": 64}, "l40s").scratch_bytes == 98_304
+
+
+def test_q_leaves_the_scratchpad_only_on_another_vendors_chip_and_with_a_note():
+    assert not planned("fa2", {"seq_q": 256}, chip="l40s").plan.notes
+    s = planned("fa2", {"seq_q": 256}, chip="mi300x")
+    assert "q" in main_launch(s).footprint["registers"].buffers
+    assert any(note.startswith("Q is kept in") for note in s.plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("workload", "beside"),
+    [
+        ({**GQA, "batch": 2, "seq_kv": 700, "page_size": 16, "kv_append": True}, {}),
+        ({**GQA, "batch": 128, "seq_kv": 300}, {}),
+        ({"heads_q": 200, "seq_kv": 300, "page_size": 16}, {}),
+        ({"heads_q": 2, "seq_q": 100, "causal": True}, {}),
+        ({**GQA, "seq_q": "5|70", "seq_kv": 900}, {}),
+        ({**GQA, "batch": 8, "seq_kv": 4096}, {"splits": 2}),
+    ],
+)
+def test_every_key_acts_or_says_why(workload, beside):
+    values = STACK_KEYS | {"split_slots": [1, 4], "narrow_blocks": [True, False]}
+    assert_every_key_acts_or_says_why("fa2", workload, values, beside)
+
+
+def test_a_note_says_what_needs_a_rebuild_and_what_was_shrunk():
+    workload = {"heads_q": 64, "seq_q": 1024}
+    assert not planned("fa2", workload, {"kBlockM": 128, "num_splits": 1}).plan.notes
+    assert planned("fa2", workload, {"kBlockM": 64, "stages": 5}).plan.notes == [
+        "The real fa2 needs a rebuild for tile_q=64 and stages=5. "
+        "As shipped, it runs this call with tile_q=128 and stages=1.",
+        "With the real fa2's tile_kv=64, this call does not fit a core of a100, so the plan uses tile_kv=32.",
+    ]
 
 
 def test_split_rule():
@@ -104,7 +159,7 @@ def test_every_thread_block_appends_the_new_keys_that_it_sees():
     workload = {**GQA, "seq_q": 256, "seq_kv": 384, "causal": True, "kv_append": True}
     inside, apart = planned("fa2", workload, {"splits": 1}), planned("fa2", workload, {"varlen": True})
     assert (names(inside), names(apart)) == (["attention"], ["append", "attention"])
-    assert counted(inside).written["k"] == 6 * (128 + 128 + 256 + 256) * 128 * 2
+    assert counted(inside).written["k"] == 6 * (64 + 128 + 192 + 256) * 128 * 2
     assert counted(apart).written["k"] == 2 * 256 * 128 * 2
 
 

@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 from nvidia_checks import (
     OTHER_CHIPS,
+    STACK_KEYS,
+    assert_every_key_acts_or_says_why,
     assert_matches_torch,
     assert_sound,
     counted,
@@ -14,6 +16,7 @@ from nvidia_checks import (
 )
 
 from kernels_ref import Refusal, attention, execute, load_kernel, quantize
+from perfsim import simulate
 
 GQA = {"heads_q": 6, "heads_kv": 2}
 MLA = {"heads_kv": 1, "head_dim": 576, "head_dim_v": 512, "latent": True}
@@ -115,6 +118,25 @@ def test_heads_are_packed_where_it_fills_tiles(tokens, varlen, packed):
     assert counted(s).read["k"] == readers * tokens * 128 * 2
 
 
+def test_only_ragged_queries_force_packing():
+    def packed(**lengths):
+        return planned("fa3", {"heads_q": 8, "heads_kv": 2, **lengths}).config["pack_gqa"]
+
+    assert packed(seq_q="256|128", seq_kv=300)
+    assert not packed(seq_q=256, seq_kv="300|400")
+    assert packed(seq_q=160, seq_kv="300|400")
+
+
+@pytest.mark.parametrize(
+    ("workload", "packed"),
+    [({"seq_kv": 4096}, True), ({"seq_kv": 99, "page_size": 16}, True), ({"seq_q": "3|5", "seq_kv": 99}, False)],
+)
+def test_split_and_gathered_calls_are_always_packed(workload, packed):
+    s = planned("fa3", {**GQA, **workload}, {"pack_gqa": False})
+    assert (s.config["pack_gqa"], {head for _, head, _ in order(s)}) == (packed, set(range(2 if packed else 6)))
+    assert ["pack_gqa=false has no effect" in note for note in s.plan.notes] == [True] * packed
+
+
 def test_four_blocks_are_never_split():
     assert names(planned("fa3", {"seq_kv": 512, "page_size": 1})) == ["prepare", "attention"]
     assert names(planned("fa3", {"seq_kv": 513, "page_size": 1})) == ["prepare", "attention", "merge"]
@@ -125,6 +147,84 @@ def test_the_pre_kernel_splits_each_sequence_by_a_quota():
     s = planned("fa3", {"heads_q": 8, "seq_kv": "16k|2k|100", "page_size": 1})
     assert (s.plan.facts["split_ceiling"], s.config["splits"]) == (15, 13)
     assert [sum(item[:2] == (sequence, 0) for item in order(s)) for sequence in range(3)] == [13, 2, 1]
+
+
+@pytest.mark.parametrize(("asked", "parts"), [(1, [1, 1, 1]), (4, [4, 2, 1]), (64, [13, 2, 1])])
+def test_num_splits_only_replaces_the_ceiling_of_a_variable_length_call(asked, parts):
+    s = planned("fa3", {"heads_q": 8, "seq_kv": "16k|2k|100", "page_size": 1}, {"num_splits": asked})
+    assert [sum(item[:2] == (sequence, 0) for item in order(s)) for sequence in range(3)] == parts
+    assert (s.plan.facts["split_ceiling"], "merge" in names(s)) == (asked, asked > 1)
+    assert ["splits=64 gives 13" in note for note in s.plan.notes] == [True] * (asked == 64)
+
+
+@pytest.mark.parametrize(
+    ("change", "splits"),
+    [({}, 2), ({"causal": True}, 1), ({"seq_kv": "100k"}, 1), ({"seq_kv": "201k"}, 3), ({"seq_q": 263 * 128}, 1)],
+)
+def test_a_full_chip_splits_only_a_head_that_outgrows_the_l2(change, splits):
+    assert planned("fa3", {"seq_q": 264 * 128, "seq_kv": "128k", **change}).config["splits"] == splits
+
+
+def sequences_in_order(workload, config=None):
+    return list(dict.fromkeys(sequence for sequence, _, _ in order(planned("fa3", workload, config))))
+
+
+def test_the_pre_kernel_puts_the_longest_work_items_first():
+    ragged, whole = {"seq_q": "1|600|1", "seq_kv": "300|700|400"}, {"splits": 1}
+    assert sequences_in_order(ragged, whole) == [1, 2, 0]
+    assert sequences_in_order({**ragged, "causal": True}, whole) == [2, 0, 1]  # 3 - 1, 6 - 5 and 4 - 1 tiles
+    assert sequences_in_order({**ragged, "window": 350}, whole) == [0, 1, 2]
+    # A quota of 10 blocks cuts 11 in two, so the items of 9 are longer.
+    assert sequences_in_order({"heads_q": 8, "seq_kv": [11 * 128, 9 * 128, 16384], "page_size": 1}) == [2, 1, 0]
+
+
+def test_it_matters_little_where_the_long_sequence_stands():
+    workload = {"heads_q": 32, "heads_kv": 8, "page_size": 16}
+    first, last = (
+        simulate("fa3", None, {**workload, "seq_kv": [2048] * n + [8192] + [2048] * (63 - n)}).time_us for n in (0, 63)
+    )
+    assert last == pytest.approx(first, rel=0.02)
+
+
+def test_each_992_sequences_are_sorted_apart_and_more_are_never_split():
+    keys = [10] * 991 + [20_000]
+    assert planned("fa3", {"seq_kv": keys}).config["splits"] > 1
+    assert planned("fa3", {"seq_kv": [*keys, 10, 30_000]}).config["splits"] == 1
+    assert sequences_in_order({"seq_kv": [*keys, 10, 30_000]}) == [991, *range(991), 993, 992]
+
+
+@pytest.mark.parametrize("varlen", [True, False])
+def test_a_split_sequence_has_no_sections(varlen):
+    s = planned("fa3", {"heads_q": 2, "seq_q": 256, "seq_kv": 2048, "causal": True}, {"splits": 2, "varlen": varlen})
+    assert order(s) == [(0, head, row) for head in (0, 1) for _split in (0, 1) for row in (128, 0)]
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        {**GQA, "batch": 2, "seq_kv": 900, "page_size": 16, "kv_append": True},
+        {"heads_q": 2, "seq_q": 200, "causal": True},
+        {**GQA, "seq_q": 256, "seq_kv": 300},
+        {**GQA, "seq_q": "5|70", "seq_kv": 900, "head_dim": 192, "head_dim_v": 128, "kv_append": True},
+        {**MLA, "heads_q": 16, "seq_kv": 600},
+    ],
+)
+def test_every_key_acts_or_says_why(workload):
+    assert_every_key_acts_or_says_why("fa3", workload, STACK_KEYS)
+
+
+@pytest.mark.parametrize(
+    ("config", "rebuild"),
+    [
+        ({"kBlockM": 64}, True),
+        ({"kBlockN": 64}, True),
+        ({"kStages": 1}, True),
+        ({"num_splits": 2, "pack_gqa": 1}, False),
+    ],
+)
+def test_tiles_and_stages_need_a_rebuild(config, rebuild):
+    notes = planned("fa3", {**GQA, "seq_q": 512}, config).plan.notes
+    assert ["needs a rebuild" in note for note in notes] == [True] * rebuild
 
 
 def test_the_merge_is_launched_even_if_nothing_was_split():

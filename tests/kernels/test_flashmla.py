@@ -1,7 +1,18 @@
 import random
 
 import pytest
-from nvidia_checks import OTHER_CHIPS, assert_matches_torch, assert_sound, counted, main_launch, names, planned, tiles
+from nvidia_checks import (
+    OTHER_CHIPS,
+    SHARED_KEYS,
+    assert_every_key_acts_or_says_why,
+    assert_matches_torch,
+    assert_sound,
+    counted,
+    main_launch,
+    names,
+    planned,
+    tiles,
+)
 
 from kernels_ref import Refusal
 from kernels_ref._kernels.nvidia.flashmla import fill_parts
@@ -43,6 +54,23 @@ def test_schedule(batch, keys, budget, busy, pieces):
     was_cut = pieces > batch
     assert ("merge" in names(s), s.rounds) == (was_cut, was_cut)
     assert counted(s).marks["partial"] == 2 * pieces * was_cut
+
+
+def test_an_idle_slot_is_charged_as_one_page_and_computes_nothing():
+    idle, one_key = (planned("flashmla", {"heads_q": 128, "seq_kv": [4096] * 8 + [n] * 120}) for n in (0, 1))
+    assert [(s.plan.facts["budget_pages"], s.config["splits"]) for s in (idle, one_key)] == [(25, 5)] * 2
+    assert set(main_launch(idle).launch.items.sequence.tolist()) == set(range(8))
+    assert idle.plan.facts["pieces"] == one_key.plan.facts["pieces"] - 120
+
+
+@pytest.mark.parametrize("workload", [{"heads_q": 16, "seq_kv": "700|0|90"}, {"batch": 2, "seq_kv": 64}])
+def test_every_key_acts_or_says_why(workload):
+    assert_every_key_acts_or_says_why("flashmla", workload, SHARED_KEYS)
+
+
+def test_a_count_of_splits_needs_a_rebuild():
+    (note,) = planned("flashmla", {"heads_q": 128, "seq_kv": 4096}, {"splits": 4}).plan.notes
+    assert note == "The real flashmla needs a rebuild for splits=4. As shipped, it runs this call with splits=32."
 
 
 def test_parts_hold_every_page_once():

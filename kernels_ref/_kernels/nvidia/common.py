@@ -1,6 +1,7 @@
 """What the plans of NVIDIA's kernels share: config keys, limits, and tiles that shrink to fit other chips."""
 
 import heapq
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,9 @@ def variable_length(kernel: str, config: StackConfig, **lengths: Sequence[int]) 
 
 
 def gpu_style(problem: Attention, chip: Chip, **choices: Any) -> Style:
-    return style_for(problem, q_space=query_space(chip), **choices)
+    """On NVIDIA's chips Q lies in shared memory, as in the real kernels. Elsewhere it goes where there is room."""
+    nvidia = re.match(r"sm\d", chip.architecture or "")
+    return style_for(problem, q_space="scratch" if nvidia else query_space(chip), **choices)
 
 
 def fit(

@@ -1,12 +1,14 @@
 """FlashAttention-2: a grid with one thread block for each query tile, head and split, dealt out by the hardware."""
 
+from typing import NamedTuple
+
 from pydantic import Field
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
-from kernels_ref._kernel import Choices, Count, Kernel
+from kernels_ref._kernel import Choices, Count, Kernel, Switch
 from kernels_ref._kernels.nvidia.bodies import append_and_attend
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
@@ -21,6 +23,7 @@ from kernels_ref._kernels.nvidia.common import (
     tile_choices,
     variable_length,
 )
+from kernels_ref._kernels.nvidia.notes import departures, fewer_splits, no_effect
 from kernels_ref._kernels.nvidia.splits import overlap, wave_splits
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import Tiling, cdiv
@@ -32,34 +35,35 @@ _WIDTHS = (32, 64, 96, 128, 192, 256)
 _PAGE_MULTIPLE = 16
 # Threads take all the registers that they may have, which leaves room for this many warps on an SM.
 _WARPS_AN_SM = 8
+_SPLIT_ROWS = 64
+_SPLIT_SLOTS = 2
 _KIB = 1024
 
 
 class Fa2Config(StackConfig):
-    split_slots: Count = Field(default=2, description="Thread blocks an SM that the split rule assumes")
+    split_slots: Count = Field(default=_SPLIT_SLOTS, description="Thread blocks an SM that the split rule assumes")
+    narrow_blocks: Switch | None = Field(
+        default=None, description="Fewer keys a block at one split; by default, unless other keys name an older build"
+    )
+
+
+class _Dispatch(NamedTuple):
+    """What the host decides before it launches."""
+
+    pack_gqa: bool
+    splits: int
+    appends: bool
+    """New keys are copied to the cache inside the kernel."""
+    split_kernel: bool
+    tiles: tuple[int, int]
 
 
 def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
     _check(problem)
-    w = problem.workload
-    width = next(width for width in _WIDTHS if width >= w.head_dim)
+    w, width, swapped = problem.workload, _width(problem), _swapped(problem)
     varlen = variable_length("fa2", config, seq_q=w.queries)
-    tokens, keys = max(w.queries), max(w.keys_each)
-    # With one token a sequence, the host passes a group's heads off as tokens. A window would mask them wrongly.
-    swapped = tokens == 1 and w.group > 1 and (w.window or keys) >= keys
-    pack_gqa = swapped if config.pack_gqa is None else config.pack_gqa
+    pack_gqa, splits, appends, split_kernel, tiles = _dispatch(problem, config, chip)
     pack = w.group if pack_gqa else 1
-
-    split_tiles = 64, (256 if width <= 64 else 128 if width <= 128 else 64)
-    rows, block = config.tile_q or split_tiles[0], config.tile_kv or split_tiles[1]
-    tiles = w.batch * (w.heads_q // pack) * cdiv(tokens * pack, rows)
-    slots = config.split_slots * chip.cores
-    splits = config.splits or (
-        1 if varlen and not swapped else wave_splits(tiles, slots, cdiv(keys, block), distinct=True)
-    )
-    splits = max(1, min(splits, cdiv(keys, block)))
-    appends = w.kv_append and not varlen
-    split_kernel = splits > 1 or appends or w.page_size is not None
 
     def build(tile_q: int, tile_kv: int) -> PaddedTiling:
         style = gpu_style(
@@ -73,7 +77,7 @@ def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
         )
         return PaddedTiling(problem, tile_q, tile_kv, pack, style, max_parts=splits, width=width)
 
-    tiling = fit(build, split_tiles if split_kernel else _tiles(problem, width, chip), config, chip)
+    tiling = fit(build, tiles, config, chip)
     stack = STACKS[config.stack]
     copies, tiling, after = stack.around_packed_decode(tiling, chip) if swapped and pack_gqa else ([], tiling, [])
     before = copies if appends else [*stack.appends(problem, chip), *copies]
@@ -90,7 +94,67 @@ def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
         parts = {(sequence, tile): splits for sequence, n in in_order(problem) for tile in range(tiling.tiles(n))}
         launches.append(merge_launch(tiling, parts, chip))
     facts = {"split_kernel": split_kernel, "padded_head_dim": width, "append_in_kernel": appends}
-    return Plan([*launches, *after], resolved(tiling, splits, pack_gqa) | {"varlen": varlen}, facts)
+    chosen = resolved(tiling, splits, pack_gqa) | {"varlen": varlen}
+    chosen |= {"narrow_blocks": _is_recent(config)} if config.narrow_blocks is None else {}
+    shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": 1, "pack_gqa": swapped}
+    shipped |= {"splits": 1} if varlen and not swapped else {}
+    notes = departures("fa2", config, tiling, chip, chosen, shipped)
+    notes += _key_notes(problem, config, chip, wrapped=bool(after))
+    return Plan([*launches, *after], chosen, facts, notes=notes)
+
+
+def _width(problem: Attention) -> int:
+    return next(width for width in _WIDTHS if width >= problem.workload.head_dim)
+
+
+def _swapped(problem: Attention) -> bool:
+    """With one token a sequence, the host passes a group's heads off as tokens. A window would mask them wrongly."""
+    w, keys = problem.workload, problem.k.shape[2]
+    return max(w.queries) == 1 and w.group > 1 and (w.window or keys) >= keys
+
+
+def _is_recent(config: Fa2Config) -> bool:
+    """Whether the build has the narrow blocks of April 2026. One slot an SM is the rule of a much older one."""
+    return config.split_slots > 1 and not STACKS[config.stack].lags
+
+
+def _dispatch(problem: Attention, config: Fa2Config, chip: Chip) -> _Dispatch:
+    w, width, swapped = problem.workload, _width(problem), _swapped(problem)
+    varlen = variable_length("fa2", config, seq_q=w.queries)
+    may_split = swapped or not varlen
+    pack_gqa = swapped if config.pack_gqa is None else config.pack_gqa
+    pack = w.group if pack_gqa else 1
+
+    wide = 256 if width <= 64 else 128 if width <= 128 else 64
+    blocks = cdiv(problem.k.shape[2], config.tile_kv or wide)
+    tiles = w.batch * (w.heads_q // pack) * cdiv(max(w.queries) * pack, config.tile_q or _SPLIT_ROWS)
+    slots = config.split_slots * chip.cores
+    splits = config.splits or (wave_splits(tiles, slots, blocks, distinct=True) if may_split else 1)
+    splits = max(1, min(splits, blocks))
+    appends = w.kv_append and not varlen
+    if splits == 1 and not appends and w.page_size is None:
+        return _Dispatch(pack_gqa, splits, appends, False, _tiles(problem, width, chip))
+    narrow = _is_recent(config) if config.narrow_blocks is None else config.narrow_blocks
+    keys = (128 if width <= 64 else 64) if narrow and splits == 1 and may_split else wide
+    return _Dispatch(pack_gqa, splits, appends, True, (_SPLIT_ROWS, keys))
+
+
+def _key_notes(problem: Attention, config: Fa2Config, chip: Chip, *, wrapped: bool) -> list[str]:
+    """Notes for the keys that change no decision of the host's. A `wrapped` call has a stack's launches around it."""
+    host, queries = _dispatch(problem, config, chip), problem.workload.queries
+    defaults: dict[str, tuple[object, str]] = {
+        "split_slots": (_SPLIT_SLOTS, f"the call has splits={host.splits} either way"),
+        "narrow_blocks": (_is_recent(config), "the call has the same blocks of keys either way"),
+        "varlen": (min(queries) < max(queries), "both entry points launch the same kernel for this call"),
+    }
+    if not wrapped:
+        defaults["stack"] = ("none", "it has the same tiles and launches for this call")
+    notes = fewer_splits(config, host.splits, "a split needs at least one block of keys")
+    for key, (default, why) in defaults.items():
+        changed = getattr(config, key) not in (None, default)
+        if changed and _dispatch(problem, config.model_copy(update={key: default}), chip) == host:
+            notes += no_effect(config, [key], why)
+    return notes
 
 
 def _tiles(problem: Attention, width: int, chip: Chip) -> tuple[int, int]:

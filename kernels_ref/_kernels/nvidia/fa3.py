@@ -25,15 +25,22 @@ from kernels_ref._kernels.nvidia.common import (
     tile_choices,
     variable_length,
 )
-from kernels_ref._kernels.nvidia.splits import wave_splits
+from kernels_ref._kernels.nvidia.notes import departures, fewer_splits, no_effect
+from kernels_ref._kernels.nvidia.splits import MOST_SPLITS, wave_splits
 from kernels_ref._library.padded import PaddedTiling
-from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv
+from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
 from kernels_ref._marks import DECODE, Generation, Mark
 from kernels_ref._stacks.serving import STACKS
+from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention, Lengths, WideOutput
 
 _WIDTHS = (64, 96, 128, 192, 256)
+_STAGES = 2
 _MOST_BLOCKS_UNSPLIT = 4
+# The host takes this for the size of the L2, on any chip.
+_L2_BYTES = 50 * 2**20
+# One thread block of the pre-kernel sorts this many sequences. It sets no quota if there are more.
+_SEQUENCES_A_SORT = 992
 # The scheduler looks at this many sequences at once, one to each thread of a warp but the last.
 _SEQUENCES_A_PASS = 31
 # The K and V that the heads of one section may have together, with fixed and with variable lengths.
@@ -41,6 +48,7 @@ _SECTION_BYTES = {False: 32 * 2**20, True: 8 * 2**20}
 _MOST_HEADS_A_SECTION = 16
 _OUTPUTS_A_MERGING_BLOCK = 1024
 _COUNTER = Tensor("counter", (1, 1, 1, 1), "fp32")
+_ONLY_A_CEILING = "in a variable-length call it is only a ceiling, under which the pre-kernel cuts each sequence"
 
 
 def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
@@ -59,33 +67,31 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
             problem,
             chip,
             width_v=widths[1],
-            stages=config.stages or 2,
+            stages=config.stages or _STAGES,
             rereads=cdiv(tile_q, WARPGROUP_ROWS),
             gather=gather or (w.page_size or tile_kv) % tile_kv != 0,
         )
         return PaddedTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0])
 
     tiling = fit(build, tiles, config, chip)
-    ceiling = _split_ceiling(tiling, varlen, chip)
-    pack_gqa = config.pack_gqa
-    if pack_gqa is None:
-        pack_gqa = w.group > 1 and (varlen or gather or (config.splits or ceiling) > 1 or _packing_pays(tiling))
+    ceiling = config.splits or _split_ceiling(tiling, varlen, chip)
+    ceiling = ceiling if varlen else max(1, min(ceiling, cdiv(problem.k.shape[2], tiling.tile_kv)))
+    # Split and gathering kernels are compiled packed only.
+    forced = w.group > 1 and (ceiling > 1 or tiling.style.gather)
+    ragged_queries = variable_length("fa3", config, seq_q=w.queries)  # varlen=true passes them as such
+    packs = forced or (w.group > 1 and (ragged_queries or _packing_pays(tiling)))
+    pack_gqa = packs if forced or config.pack_gqa is None else config.pack_gqa
     tiling = replace(tiling, pack=w.group if pack_gqa else 1)
     splits = _quota_splits(tiling, ceiling, chip) if varlen else dict.fromkeys(problem.sequences, ceiling)
-    if config.splits:
-        asked = {n: min(config.splits, cdiv(n.keys, tiling.tile_kv)) for n in problem.sequences}
-        if (most := max(asked.values(), default=1)) != max(splits.values(), default=1):
-            splits, ceiling = asked, most
     tiling = replace(tiling, max_parts=max(splits.values(), default=1))
 
-    longest_first = _masked(problem) and (varlen or ceiling == 1)
     passes = _extra_passes(tiling, splits, chip) if varlen else 0
-    launches = stack.appends(problem, chip)
-    if problem.sequences and (varlen or longest_first):
+    appends = stack.appends(problem, chip)
+    launches = [*appends]
+    if problem.sequences and (varlen or (_masked(problem) and ceiling == 1)):
         launches.append(Launch("prepare", Items.of([(Task(reset_counter, counter=_COUNTER.at()), 0, 0)])))
-    items = _items(tiling, splits, passes, varlen, longest_first)
     # MLA's softmax waits for its matmuls, but operand reads still run under them: its generation has its own share.
-    launches.append(Launch("attention", items, overlap=True, resident=1))
+    launches.append(Launch("attention", _items(tiling, splits, passes, varlen), overlap=True, resident=1))
     if ceiling > 1:
         launches.append(_merge(tiling, splits, chip))
     facts = {
@@ -95,7 +101,19 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
         "scheduler_passes": 1 + passes if varlen else 0,
     }
     chosen = resolved(tiling, tiling.max_parts, pack_gqa) | {"varlen": varlen}
-    return Plan(launches, chosen, facts, "fa3-mla" if w.latent else "fa3")
+    shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": _STAGES, "pack_gqa": packs}
+    notes = departures("fa3", config, tiling, chip, chosen, shipped, settable=["pack_gqa"])
+    notes += fewer_splits(config, tiling.max_parts, _ONLY_A_CEILING if varlen else "a split needs a block of keys")
+    if forced and config.pack_gqa is False:
+        notes += no_effect(config, ["pack_gqa"], "fa3 always packs a call that may be split, or that gathers its pages")
+    if (config.tile_q or tiles[0] == height) and len(appends) < 2:
+        notes += no_effect(config, ["stack"], "its fork has the same tiles and launches for this call")
+    if w.kv_dtype != w.dtype:
+        notes.append(
+            f"The fp8 cache is taken to be widened to {w.dtype} at no cost, and multiplied at that type's rate. "
+            "Servers round Q to fp8 instead" + ("." if w.latent else ", which dtype fp8 models.")
+        )
+    return Plan(launches, chosen, facts, "fa3-mla" if w.latent else "fa3", notes=notes)
 
 
 def _widths(problem: Attention) -> tuple[int, int]:
@@ -161,13 +179,24 @@ def _split_ceiling(packed: Tiling, varlen: bool, chip: Chip) -> int:
     problem = packed.problem
     w, keys = problem.workload, problem.k.shape[2]
     blocks = cdiv(min(keys, w.window + packed.tile_q) if w.window else keys, packed.tile_kv)
-    tiles = (1 if varlen else w.batch) * w.heads_kv * cdiv(problem.q.shape[2] * w.group, packed.tile_q)
+    tiles_a_head = cdiv(problem.q.shape[2] * w.group, packed.tile_q)
+    if tiles_a_head >= 2 * chip.cores and not _masked(problem):
+        # One head fills the chip, and is cut only so that the K and V in use stay in the L2.
+        return min(max(1, cdiv(_head_bytes(problem, keys), _L2_BYTES)), MOST_SPLITS)
+    tiles = (1 if varlen else w.batch) * w.heads_kv * tiles_a_head
     return wave_splits(tiles, chip.cores, blocks) if blocks > _MOST_BLOCKS_UNSPLIT else 1
+
+
+def _head_bytes(problem: Attention, keys: int) -> int:
+    """The K and V of one KV head."""
+    return sum(tensor.bytes(keys, tensor.shape[3]) for tensor in problem.cache)
 
 
 def _quota_splits(tiling: Tiling, ceiling: int, chip: Chip) -> dict[Lengths, int]:
     """The pre-kernel's counts: no split should be longer than an SM's share of all blocks, plus 10%."""
     sequences = tiling.problem.sequences
+    if tiling.problem.workload.batch > _SEQUENCES_A_SORT:
+        return dict.fromkeys(sequences, 1)
     blocks = {n: cdiv(n.keys, tiling.tile_kv) for n in sequences}
     total = tiling.heads * sum(blocks[n] * tiling.tiles(n) * len(group) for n, group in sequences.items())
     quota = cdiv(11 * total, 10 * chip.cores)
@@ -181,8 +210,12 @@ def _extra_passes(tiling: Tiling, splits: Mapping[Lengths, int], chip: Chip) -> 
     return min(chip.cores, items - 1) * problem.workload.batch // items // _SEQUENCES_A_PASS if items else 0
 
 
-def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: bool, longest_first: bool) -> Items:
-    """Tiles run fastest, then splits, heads and sequences; or longest first within each section of heads."""
+def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: bool) -> Items:
+    """Tiles run fastest, then splits, heads and sequences.
+
+    Under a mask, tiles run from the last. Those of a sequence that is not split do so across a section of heads.
+    """
+    masked = _masked(tiling.problem)
 
     def task(lengths: Lengths, tile: int, split: int) -> Task:
         blocks = tiling.blocks(lengths, tile)
@@ -193,29 +226,40 @@ def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: b
 
     groups, total = [], 0
     for lengths, sequences in tiling.problem.sequences.items():
-        tiles, count = tiling.tiles(lengths), splits[lengths]
-        check_item_count(tiles, MAX_TASKS, "query tiles in a sequence")
-        tasks = [task(lengths, tile, split) for split in range(count) for tile in range(tiles)]
+        tiles, count = range(tiling.tiles(lengths))[:: -1 if masked else 1], splits[lengths]
+        check_item_count(len(tiles), MAX_TASKS, "query tiles in a sequence")
+        tasks = [task(lengths, tile, split) for split in range(count) for tile in tiles]
         items = Items.grid(tasks, sequences, tiling.heads)
         check_item_count(total := total + len(items))
-        if longest_first and tiles > 1:
-            split, tile = np.divmod(items.task, tiles)
+        if masked and count == 1 and len(tiles) > 1:
             section = _section(tiling, lengths, varlen)
-            if varlen:
-                order = np.lexsort((-tile, (items.head * count + split) // section, items.sequence))
-            else:
-                order = np.lexsort((-tile, (items.sequence * tiling.heads + items.head) // section))
-            items = items.take(order)
+            # With fixed lengths, a section may run on into the next sequence.
+            stride = round_up(tiling.heads, section) if varlen else tiling.heads
+            items = items.take(np.lexsort((items.task, (items.sequence * stride + items.head) // section)))
         groups.append(items)
     items = Items.join(groups)
-    return items.take(np.argsort(items.sequence, kind="stable")) if len(groups) > 1 else items
+    if len(groups) < 2:
+        return items
+    return items.take(np.argsort(_places(tiling, splits)[items.sequence], kind="stable"))
+
+
+def _places(tiling: Tiling, splits: Mapping[Lengths, int]) -> Array:
+    """Each sequence's place in the order that the pre-kernel sorts them into: that of the longest work items first."""
+    problem = tiling.problem
+    size = np.zeros(problem.workload.batch, np.int64)
+    if _windowed(problem):
+        return np.arange(len(size))
+    for lengths, sequences in problem.sequences.items():
+        blocks = cdiv(cdiv(lengths.keys, tiling.tile_kv), splits[lengths])
+        rows = tiling.tiles(lengths) * tiling.tile_q
+        size[sequences] = blocks * tiling.tile_kv - rows if problem.workload.causal else blocks
+    return np.argsort(np.lexsort((-size, np.arange(len(size)) // _SEQUENCES_A_SORT)))
 
 
 def _section(tiling: Tiling, lengths: Lengths, varlen: bool) -> int:
     """The heads that run together: as many, in a power of two, as keep their K and V in the L2."""
     problem = tiling.problem
-    size = sum(tensor.bytes(lengths.keys, tensor.shape[3]) for tensor in problem.cache)
-    heads = 1 << (max(1, _SECTION_BYTES[varlen] // size).bit_length() - 1)
+    heads = 1 << (max(1, _SECTION_BYTES[varlen] // _head_bytes(problem, lengths.keys)).bit_length() - 1)
     return (min(heads, _MOST_HEADS_A_SECTION) if varlen else heads) * (problem.workload.group // tiling.pack)
 
 

@@ -1,26 +1,20 @@
 """FlashInfer: three attention kernels, each with a planner that builds its work list on the host."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Literal
 
 import numpy as np
-from pydantic import Field
 
 from hwspecs.interface import Chip
-from hwspecs.support.errors import Refusal
-from kernels_ref._frontends.tiles.tensors import Blocks, Mask
+from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Kernel
 from kernels_ref._kernels.nvidia.common import (
-    HALVES,
     WARP_ROWS,
     WARPGROUP_ROWS,
     GpuConfig,
-    check_mla,
-    check_types,
     fit,
     fixed_items,
     gpu_style,
@@ -30,6 +24,8 @@ from kernels_ref._kernels.nvidia.common import (
     resolved,
     tile_choices,
 )
+from kernels_ref._kernels.nvidia.flashinfer_keys import FlashInferConfig, choose_backend
+from kernels_ref._kernels.nvidia.notes import departures, fewer_splits, no_effect
 from kernels_ref._kernels.nvidia.splits import overlap
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.padded import PaddedTiling
@@ -39,7 +35,6 @@ from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.attention import Attention, Lengths, WideOutput
 
-_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))
 _WARPS = 4
 _BLOCKS_AN_SM = 2
 _LEAST_CHUNK = 128
@@ -47,55 +42,47 @@ _LEAST_CHUNK = 128
 _MLA_TILES = ((221_696, 64, 2), (147_968, 32, 2), (0, 16, 1))
 # MLA's chunk for a small share of keys. Larger shares are rounded up to a multiple of 256.
 _MLA_CHUNKS = ((8, 32), (16, 64), (32, 128), (64, 192))
-
-
-class FlashInferConfig(GpuConfig):
-    backend: Literal["fa2", "fa3"] | None = Field(
-        default=None, description="mma.sync or Hopper code; by default fa3 for prefill and MLA on a chip with wgmma"
-    )
+_EQUAL_CHUNKS = "all chunks but the last are equally long"
 
 
 def plan(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
-    w = problem.workload
-    hopper = chip.has("warpgroups") and (w.latent or w.dtype == "fp8" or (max(w.queries) > 1 and w.kv_dtype == w.dtype))
-    backend = config.backend or ("fa3" if hopper else "fa2")
-    _check(problem, backend)
-    planner = _mla if w.latent else _hopper if backend == "fa3" else _ampere
+    backend, notes = choose_backend(problem, config, chip)
+    planner = _mla if problem.workload.latent else _hopper if backend == "fa3" else _ampere
     planned = planner(problem, config.model_copy(update={"backend": backend}), chip)
     launches = [*append_launches(problem, chip), *planned.launches]
-    return replace(planned, launches=launches, config={**planned.config, "backend": backend})
+    chosen = {**planned.config, "backend": backend}
+    return replace(planned, launches=launches, config=chosen, notes=[*notes, *planned.notes])
 
 
 def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
-    """The fa2 back end: packed tiles, and keys in the shortest chunks that keep the grid within one wave."""
+    """The fa2 back end: packed tiles, and keys in chunks."""
     w = problem.workload
     pack = 1 if config.pack_gqa is False else w.group
+    tensor_cores = config.use_tensor_cores or max(w.queries) > 1
     mean_rows = sum(w.queries) * pack // w.batch
     rows = 128 if mean_rows > 64 and w.head_dim_v < 256 else 64 if mean_rows > 16 else 16
+    tiles = rows if tensor_cores else pack, _ampere_keys(problem, rows, chip)
 
     def build(tile_q: int, tile_kv: int) -> PaddedTiling:
-        warps = min(_WARPS, cdiv(tile_q, WARP_ROWS))
-        choices = {"stages": config.stages or 1, "mode": "mma", "rereads": warps, "gather": w.page_size is not None}
-        return PaddedTiling(problem, tile_q, tile_kv, pack, gpu_style(problem, chip, **choices))
+        style = gpu_style(problem, chip, stages=config.stages or 1, gather=w.page_size is not None)
+        if tensor_cores:
+            warps = min(_WARPS, cdiv(tile_q, WARP_ROWS))
+            style = replace(style, mode="mma", rereads=warps, widen=_widens(problem, tile_q))
+        else:
+            style = replace(style, mode="fma", rereads=tile_q)
+        return PaddedTiling(problem, tile_q, tile_kv, pack, style)
 
-    tiling = fit(build, (rows, _ampere_keys(problem, rows, chip)), config, chip)
-    page = w.page_size or 1
+    tiling = fit(build, tiles, config, chip)
     spans = {n: min(n.keys, w.window + tiling.tile_q) if w.window else n.keys for n in problem.sequences}
-    longest = max(spans.values(), default=1)
-
-    def within_a_wave(pages: int) -> bool:
-        grid = sum(tiling.tiles(n) * cdiv(spans[n], pages * page) * len(each) for n, each in problem.sequences.items())
-        return grid <= _BLOCKS_AN_SM * chip.cores // tiling.heads
-
-    least = max(1, _LEAST_CHUNK // page)
-    chunk = page * (least + bisect_left(range(least, cdiv(longest, page)), True, key=within_a_wave))
-    chunk = _overridden(chunk, longest, config)
-    splits = cdiv(longest, chunk)
+    chunk, notes = _ampere_chunk(tiling, spans, config, chip)
+    splits = cdiv(max(spans.values(), default=1), chunk)
     tiling = replace(tiling, max_parts=splits)
+    # A graph's launches are fixed before the lengths are known, so it has to allow for chunks.
+    merges = splits > 1 or (config.use_cuda_graph and not config.disable_split_kv)
 
     def tasks(lengths: Lengths) -> list[Task]:
         return [
-            _task(tiling, lengths, tile, keys, part if splits > 1 else None)
+            _task(tiling, lengths, tile, keys, part if merges else None)
             for tile in range(tiling.tiles(lengths))
             for part, keys in enumerate(_chunks(_seen(tiling, lengths, tile), chunk, cdiv(spans[lengths], chunk)))
         ]
@@ -103,10 +90,57 @@ def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     # Tiles of 16 rows need few registers, so there shared memory alone limits an SM.
     resident = _BLOCKS_AN_SM if tiling.tile_q > WARP_ROWS else None
     launches = [Launch("attention", tiling.items(tasks, "hst"), overlap=True, resident=resident)]
-    if splits > 1:
+    if merges:
         parts = {(s, tile): cdiv(spans[n], chunk) for s, n in in_order(problem) for tile in range(tiling.tiles(n))}
         launches.append(merge_launch(tiling, parts, chip))
-    return Plan(launches, resolved(tiling, splits, config.pack_gqa is not False), {"chunk_keys": chunk}, "flashinfer")
+
+    chosen = resolved(tiling, splits, config.pack_gqa is not False)
+    shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": 1, "pack_gqa": True}
+    notes += departures("flashinfer", config, tiling, chip, chosen, shipped)
+    if tensor_cores:
+        notes += no_effect(config, ["use_tensor_cores"], "only decode has a kernel without them")
+    if splits > 1 or not merges:
+        notes += no_effect(config, ["use_cuda_graph"], f"the merge {'runs' if merges else 'is left out'} either way")
+    generation = "flashinfer" if tensor_cores else "flashinfer-cuda-cores"
+    return Plan(launches, chosen, {"chunk_keys": chunk}, generation, notes=notes)
+
+
+def _ampere_chunk(
+    tiling: Tiling, spans: Mapping[Lengths, int], config: FlashInferConfig, chip: Chip
+) -> tuple[int, list[str]]:
+    """The keys of a chunk, and notes. The planner's is the shortest that keeps the grid within one wave."""
+    sequences, page = tiling.problem.sequences, tiling.problem.workload.page_size or 1
+    longest = max(spans.values(), default=1)
+
+    def within_a_wave(pages: int) -> bool:
+        grid = sum(tiling.tiles(n) * cdiv(spans[n], pages * page) * len(each) for n, each in sequences.items())
+        return grid <= _BLOCKS_AN_SM * chip.cores // tiling.heads
+
+    least = max(1, _LEAST_CHUNK // page)
+    own = page * (least + bisect_left(range(least, cdiv(longest, page)), True, key=within_a_wave))
+    if config.disable_split_kv:
+        notes = no_effect(config, ["fixed_split_size"], "disable_split_kv is set")
+        if own >= longest and not (config.use_cuda_graph or config.fixed_split_size or config.splits):
+            notes += no_effect(config, ["disable_split_kv"], "the planner cuts no sequence anyway")
+        return max(own, round_up(longest, page)), notes + fewer_splits(config, 1, "disable_split_kv is set")
+    if config.fixed_split_size:
+        chunk = page * config.fixed_split_size
+        notes = fewer_splits(config, cdiv(longest, chunk), "fixed_split_size is set")
+        if min(chunk, longest) == min(own, longest) and not config.splits:
+            notes += no_effect(config, ["fixed_split_size"], "the planner cuts the keys in the same way")
+        return chunk, notes
+    chunk = _overridden(own, longest, config)
+    notes = fewer_splits(config, cdiv(longest, chunk), _EQUAL_CHUNKS)
+    if chunk != own:
+        nearest = "disable_split_kv=true" if chunk >= longest else f"fixed_split_size={cdiv(chunk, page)}"
+        notes.append(f"The real flashinfer takes no count of splits. The nearest that a caller can set is {nearest}.")
+    return chunk, notes
+
+
+def _widens(problem: Attention, rows: int) -> bool:
+    """Whether the fa2 back end converts an fp8 cache once, into shared memory, for all of its warps to read."""
+    w = problem.workload
+    return w.kv_dtype == "fp8" and rows > WARP_ROWS and w.head_dim_v > 64
 
 
 def _ampere_keys(problem: Attention, rows: int, chip: Chip) -> int:
@@ -115,6 +149,8 @@ def _ampere_keys(problem: Attention, rows: int, chip: Chip) -> int:
     step = WARP_ROWS * (_WARPS if rows <= WARP_ROWS else 1)  # at 16 rows, the warps divide the keys
     q_bytes = FORMATS[w.dtype].bytes(rows, w.head_dim)
     step_bytes = FORMATS[w.kv_dtype].bytes(step, w.head_dim + w.head_dim_v)
+    if _widens(problem, rows):
+        step_bytes += FORMATS[w.dtype].bytes(step, max(w.head_dim, w.head_dim_v))
     sharing = _BLOCKS_AN_SM if scratch >= _BLOCKS_AN_SM * (q_bytes + step_bytes) else 1
     steps = max(1, min((scratch // sharing - q_bytes) // step_bytes, 4 if rows > 64 else 8))
     return step << (steps.bit_length() - 1)
@@ -124,17 +160,14 @@ def _hopper(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     """The fa3 back end: whole tiles of one head, each given to the SM with the least work so far."""
     w = problem.workload
     pack = w.group if config.pack_gqa else 1
-    if w.page_size:
-        keys = 32 if w.head_dim == 256 else 96
-    else:
-        keys = 64 if w.head_dim == 256 else 192 if w.head_dim == 128 and not w.causal else 128
+    rows, keys, stages = _hopper_tiles(problem)
 
     def build(tile_q: int, tile_kv: int) -> PaddedTiling:
-        groups = cdiv(tile_q, WARPGROUP_ROWS)
-        style = gpu_style(problem, chip, stages=config.stages or 2, rereads=groups, gather=w.page_size is not None)
+        choices = {"rereads": cdiv(tile_q, WARPGROUP_ROWS), "gather": w.page_size is not None}
+        style = gpu_style(problem, chip, stages=config.stages or stages, **choices)
         return PaddedTiling(problem, tile_q, tile_kv, pack, style)
 
-    tiling = fit(build, (192 if w.head_dim_v == 64 else 128, keys), config, chip)
+    tiling = fit(build, (rows, keys), config, chip)
     splits = max(1, min(config.splits or 1, cdiv(problem.k.shape[2], tiling.tile_kv)))
     tiling = replace(tiling, max_parts=splits)
     costs: dict[Task, int] = {}
@@ -143,22 +176,42 @@ def _hopper(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
         made = {}
         for tile in reversed(range(tiling.tiles(lengths))):
             seen = _seen(tiling, lengths, tile)
-            for part, run in enumerate(_chunks(seen, round_up(cdiv(len(seen), splits), tiling.tile_kv), splits)):
-                made[_task(tiling, lengths, tile, run, part if splits > 1 else None)] = _cost(tiling.tile_q, run)
+            # The planner ignores a window, so it charges for the keys before it too.
+            runs, charged = (
+                _chunks(own, round_up(cdiv(len(own), splits), tiling.tile_kv), splits)
+                for own in (seen, range(seen.stop))
+            )
+            for part, run in enumerate(runs):
+                task = _task(tiling, lengths, tile, run, part if splits > 1 else None)
+                made[task] = _cost(tiling.tile_q, charged[part])
         costs.update(made)
         return list(made)
 
     items = tiling.items(tasks, "hst")
-    # In a uniform batch the planner's costs rank tiles as their times do, so its lists are those of a queue.
-    if len(problem.sequences) > 1:
-        items = items.take(np.lexsort((-np.array(w.keys_each)[items.sequence], items.head)))
-        cost = np.array([costs[task] for task in items.tasks])[items.task]
-        items = items.on(least_loaded(cost.tolist(), chip.cores))
-    launches = [Launch("attention", items, overlap=True, resident=1)]
+    items = items.take(np.lexsort((-np.array(w.keys_each)[items.sequence], items.head)))
+    cost = np.array([costs[task] for task in items.tasks])[items.task]
+    launches = [Launch("attention", items.on(least_loaded(cost.tolist(), chip.cores)), overlap=True)]
     if splits > 1:
         parts = {(s, tile): splits for s, n in in_order(problem) for tile in range(tiling.tiles(n))}
         launches.append(merge_launch(tiling, parts, chip))
-    return Plan(launches, resolved(tiling, splits, bool(config.pack_gqa)), {}, "flashinfer-hopper")
+    chosen = resolved(tiling, splits, bool(config.pack_gqa))
+    shipped = {"tile_q": rows, "tile_kv": keys, "stages": stages, "splits": 1, "pack_gqa": False}
+    notes = departures("flashinfer", config, tiling, chip, chosen, shipped)
+    notes += fewer_splits(config, splits, "a split needs at least one block of keys")
+    return Plan(launches, chosen, {}, "flashinfer-hopper", notes=notes)
+
+
+def _hopper_tiles(problem: Attention) -> tuple[int, int, int]:
+    """Query rows, keys and stages."""
+    w = problem.workload
+    if w.dtype == "fp8":
+        keys = {64: 128, 128: 128, 256: 64} if w.page_size else {64: 128, 128: 192, 256: 128}
+    elif w.page_size:
+        keys = {64: 96, 128: 96, 256: 32}
+    else:
+        keys = {64: 128, 128: 128 if w.causal else 192, 192: 128, 256: 64}
+    stages = 4 if w.dtype == "fp8" and w.head_dim == 64 and not w.page_size else 2
+    return 192 if w.head_dim == 64 else 128, keys[w.head_dim], stages
 
 
 def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
@@ -167,7 +220,7 @@ def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     pack = 1 if config.pack_gqa is False else w.group
     keys, stages = next((keys, stages) for needs, keys, stages in _MLA_TILES if needs <= chip.capacity("scratch"))
     choices = {"mode": "" if hopper else "mma", "rereads": 1 if hopper else _WARPS, "gather": w.page_size is not None}
-    style = gpu_style(problem, chip, stages=config.stages or stages, **choices)
+    style = gpu_style(problem, chip, stages=config.stages or stages, widen=w.kv_dtype == "fp8", **choices)
     tiling = fit(lambda tile_q, tile_kv: PaddedTiling(problem, tile_q, tile_kv, pack, style), (64, keys), config, chip)
     size = min(chip.cores, 2 if sum(w.queries) * pack // w.batch > tiling.tile_q else 1)
     clusters = chip.cores // size
@@ -180,7 +233,8 @@ def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
             rounds.append((sequence, lengths, tiles, _seen(tiling, lengths, tiles[-1]).stop))
     share = cdiv(tiling.heads * sum(seen for *_, seen in rounds), clusters)
     longest = max([1, *(seen for *_, seen in rounds)])
-    chunk = _overridden(next((n for most, n in _MLA_CHUNKS if share <= most), round_up(share, 256)), longest, config)
+    own = next((n for most, n in _MLA_CHUNKS if share <= most), round_up(share, 256))
+    chunk = _overridden(own, longest, config)
     tiling = replace(tiling, max_parts=cdiv(longest, chunk))
     check_item_count(tiling.heads * sum(len(tiles) * cdiv(seen, chunk) for *_, tiles, seen in rounds))
 
@@ -205,7 +259,10 @@ def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
         merge_launch(tiling, parts, chip, chained=True),  # the same launch, after a barrier across its grid
     ]
     chosen = resolved(tiling, tiling.max_parts, config.pack_gqa is not False)
-    return Plan(launches, chosen, {"chunk_keys": chunk, "cluster_size": size}, "flashinfer-mla")
+    shipped = {"tile_q": 64, "tile_kv": keys, "stages": stages, "splits": cdiv(longest, own), "pack_gqa": True}
+    notes = departures("flashinfer", config, tiling, chip, chosen, shipped)
+    notes += fewer_splits(config, tiling.max_parts, _EQUAL_CHUNKS)
+    return Plan(launches, chosen, {"chunk_keys": chunk, "cluster_size": size}, "flashinfer-mla", notes=notes)
 
 
 def _overridden(chunk: int, longest: int, config: GpuConfig) -> int:
@@ -233,29 +290,13 @@ def _chunks(keys: range, chunk: int, count: int) -> list[range]:
 def _task(tiling: Tiling, lengths: Lengths, tile: int, keys: range, part: int | None) -> Task:
     """A tile over a run of keys. Its blocks count from the start of the run, which may be any key."""
     problem, size = tiling.problem, tiling.tile_kv
-    w, (first, last) = problem.workload, tiling._tokens(lengths, tile)
-    mask = Mask(lengths.keys, tile * tiling.tile_q, tiling.pack, lengths.keys - lengths.queries, w.causal, w.window)
+    mask, (first, last) = tiling.mask(lengths, tile), tiling._tokens(lengths, tile)
     by_all = overlap(keys, range(problem.visible(lengths, last)[0], problem.visible(lengths, first)[1]))
     clear = min(keys.stop, keys.start + round_up(by_all.start - keys.start, size))
     edge = clear + max(0, min(by_all.stop, keys.stop) - clear) // size * size
     runs = ((keys.start, clear, mask), (clear, edge, None), (edge, keys.stop, mask))
     sweeps = tuple(Sweep(Blocks(start, stop, size), masked) for start, stop, masked in runs if start < stop)
     return tiling.task(lengths, tile, range(0), part=part, sweeps=sweeps)
-
-
-def _check(problem: Attention, backend: str) -> None:
-    w = problem.workload
-    if w.latent:
-        check_mla("flashinfer", problem, lacks=("window", "softcap"))
-        check_types("flashinfer's MLA kernel", problem, HALVES)
-        return
-    if (w.head_dim, w.head_dim_v) not in _WIDTHS:
-        raise Refusal(
-            f"head_dim is {w.head_dim} and head_dim_v {w.head_dim_v}, but flashinfer takes "
-            f"{', '.join(f'{keys}/{values}' for keys, values in _WIDTHS)}. Use one of those, or fa3 or flash."
-        )
-    types = (*HALVES, "fp8") if backend == "fa3" else HALVES
-    check_types(f"flashinfer's {backend} back end", problem, types, fp8_cache=backend == "fa2")
 
 
 def space(problem: Attention, chip: Chip) -> Choices:
@@ -278,6 +319,7 @@ KERNEL = Kernel(
     vendor_names={"tile_q": "cta_tile_q", "tile_kv": "cta_tile_kv"},
     generations={
         "flashinfer": Generation(("exposed", "item", "step", "scores", "tile", "parts")),
+        "flashinfer-cuda-cores": Generation(borrows=("flashinfer", *DECODE)),
         "flashinfer-hopper": Generation(("exposed", "item")),
         "flashinfer-mla": Generation(("exposed", "item", "parts", "merge"), ("fa3-mla", *DECODE)),
     },

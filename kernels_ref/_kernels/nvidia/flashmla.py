@@ -1,7 +1,7 @@
 """DeepSeek's FlashMLA dense decode: requests laid end to end, and cut into one equal part for each group of SMs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from kernels_ref._kernels.nvidia.common import (
     merge_launch,
     resolved,
 )
+from kernels_ref._kernels.nvidia.notes import departures, fewer_splits
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import Tiling, cdiv, cut
@@ -31,6 +32,7 @@ from kernels_ref.problems.attention import Attention, Lengths
 
 PAGE = 64
 _ROWS = 64
+_STAGES = 2
 # What the scheduler charges, in pages, for starting a request or a piece of one.
 _OVERHEAD = 5
 
@@ -48,14 +50,19 @@ def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
     tiling = flashmla_tiling(problem, chip, config)
     scheduled = flashmla_plan(tiling, chip, splits=config.splits)
     chosen = resolved(tiling, scheduled.config["splits"], config.pack_gqa is not False)
-    return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts)
+    shipped = {"tile_q": _ROWS, "tile_kv": PAGE, "stages": _STAGES, "pack_gqa": True}
+    if config.splits:
+        shipped["splits"] = _most(fill_parts(_pages(tiling), scheduled.facts["parts"]))
+    notes = departures("flashmla", config, tiling, chip, chosen, shipped)
+    notes += fewer_splits(config, chosen["splits"], "a piece needs at least one page")
+    return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts, notes=notes)
 
 
 def flashmla_tiling(problem: Attention, chip: Chip, config: GpuConfig | None = None) -> PaddedTiling:
     """64 (token, head) rows against one page, in two stages; less on a chip where that does not fit."""
     config = config or GpuConfig()
     pack = 1 if config.pack_gqa is False else problem.workload.group
-    style = gpu_style(problem, chip, stages=config.stages or 2)
+    style = gpu_style(problem, chip, stages=config.stages or _STAGES)
     return fit(lambda rows, keys: PaddedTiling(problem, rows, keys, pack, style), (_ROWS, PAGE), config, chip)
 
 
@@ -64,16 +71,16 @@ def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name
 
     A key block counts as a page. `splits`, unless it is what the rule arrives at, cuts every request evenly.
     """
-    requests = in_order(tiling.problem)
-    pages = [cdiv(lengths.keys, tiling.tile_kv) for _, lengths in requests]
+    requests, pages = dict(in_order(tiling.problem)), _pages(tiling)
     tiles = max((tiling.tiles(lengths) for lengths in tiling.problem.sequences), default=1)
     parts = max(1, chip.cores // tiling.heads // tiles)
     pieces = fill_parts(pages, parts)
-    if splits and min(splits, max(pages, default=1)) != _most(Counter(piece.request for piece in pieces)):
+    if splits and min(splits, max(pages)) != _most(pieces):
         pieces = _even_pieces(pages, parts, splits)
+    pieces = [piece for piece in pieces if piece.request in requests]
     check_item_count(len(pieces) * tiling.heads * tiles)
     counts = Counter(piece.request for piece in pieces)
-    tiling = tiling.with_parts(_most(counts))
+    tiling = tiling.with_parts(_most(pieces))
 
     @cache
     def task(lengths: Lengths, tile: int, run: range, number: int | None) -> Task:
@@ -82,13 +89,12 @@ def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name
     work: list[tuple[Task, int, int, int]] = []
     merged: dict[tuple[int, int], int] = {}
     begun: Counter[int] = Counter()
-    for request, run, part in pieces:
-        sequence, lengths = requests[request]
-        number = begun[request] if counts[request] > 1 else None
-        begun[request] += 1
+    for sequence, run, part in pieces:
+        lengths, number = requests[sequence], begun[sequence] if counts[sequence] > 1 else None
+        begun[sequence] += 1
         for tile in range(tiling.tiles(lengths)):
             if number is not None:
-                merged[sequence, tile] = counts[request]
+                merged[sequence, tile] = counts[sequence]
             for head in range(tiling.heads):
                 block = (part * tiling.heads + head) * tiles + tile
                 work.append((task(lengths, tile, run, number), sequence, head, block % chip.cores))
@@ -101,7 +107,7 @@ def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name
         "budget_pages": budget(pages, parts),
         "pieces": len(pieces),
     }
-    return Plan(launches, {"splits": _most(counts)}, facts, "flashmla")
+    return Plan(launches, {"splits": tiling.max_parts}, facts, "flashmla")
 
 
 def budget(pages: Sequence[int], parts: int) -> int:
@@ -131,8 +137,17 @@ def _even_pieces(pages: Sequence[int], parts: int, splits: int) -> list[Piece]:
     return [Piece(request, run, part) for (request, run), part in zip(runs, owners, strict=True)]
 
 
-def _most(counts: Mapping[int, int]) -> int:
-    return max(counts.values(), default=1)
+def _pages(tiling: Tiling) -> list[int]:
+    """What the scheduler counts for each slot of the batch. An idle one computes nothing, yet counts as a page."""
+    pages = [1] * tiling.problem.workload.batch
+    for sequence, lengths in in_order(tiling.problem):
+        pages[sequence] = cdiv(lengths.keys, tiling.tile_kv)
+    return pages
+
+
+def _most(pieces: Sequence[Piece]) -> int:
+    """The pieces of the request that has most."""
+    return max(Counter(piece.request for piece in pieces).values(), default=1)
 
 
 def _check(problem: Attention) -> None:

@@ -1,0 +1,61 @@
+"""What NVIDIA's plans tell the user: a key that did not act as given, or a plan that the shipped kernel has not."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from hwspecs.interface import Chip
+from kernels_ref._kernel import Config
+from kernels_ref._kernels.nvidia.common import GpuConfig
+from kernels_ref._library.tiling import Tiling
+
+
+def no_effect(config: Config, keys: Collection[str], why: str) -> list[str]:
+    """A note for each of these keys that the config moves from its default."""
+    fields = type(config).model_fields
+    given = {key: getattr(config, key) for key in keys}
+    return [f"{_said({k: v})} has no effect here: {why}." for k, v in given.items() if v != fields[k].default]
+
+
+def fewer_splits(config: GpuConfig, splits: int, why: str) -> list[str]:
+    """A note if the keys are not cut as often as the config asks."""
+    if config.splits in (None, splits):
+        return []
+    return [f"splits={config.splits} gives {splits} here: {why}."]
+
+
+def departures(
+    kernel: str,
+    config: GpuConfig,
+    tiling: Tiling,
+    chip: Chip,
+    chosen: Mapping[str, Any],
+    shipped: Mapping[str, Any],
+    settable: Collection[str] = (),
+) -> list[str]:
+    """Where the `chosen` values of keys are not the `shipped` ones. A real caller can change only the `settable`."""
+    notes = []
+    changed = [key for key in shipped if chosen[key] != shipped[key]]
+    if "pack_gqa" in changed and tiling.problem.workload.group == 1:
+        changed.remove("pack_gqa")
+        notes += no_effect(config, ["pack_gqa"], "each KV head has only one query head")
+    if rebuilt := [key for key in changed if getattr(config, key) is not None and key not in settable]:
+        notes.append(
+            f"The real {kernel} needs a rebuild for {_said(chosen, rebuilt)}. "
+            f"As shipped, it runs this call with {_said(shipped, rebuilt)}."
+        )
+    if shrunk := [key for key in changed if key.startswith("tile") and getattr(config, key) is None]:
+        notes.append(
+            f"With the real {kernel}'s {_said(shipped, shrunk)}, this call does not fit a core of {chip.name}, "
+            f"so the plan uses {_said(chosen, shrunk)}."
+        )
+    if tiling.style.q_space != "scratch":
+        notes.append(
+            f"Q is kept in {chip.memory_name(tiling.style.q_space)}, where {chip.name} has far more room than in "
+            f"{chip.memory_name('scratch')}. The real {kernel} keeps it in shared memory."
+        )
+    return notes
+
+
+def _said(values: Mapping[str, Any], keys: Collection[str] = ()) -> str:
+    """As they are written after --set."""
+    return " and ".join(f"{key}={str(values[key]).lower()}" for key in keys or values)
