@@ -220,7 +220,9 @@ def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     pack = 1 if config.pack_gqa is False else w.group
     keys, stages = next((keys, stages) for needs, keys, stages in _MLA_TILES if needs <= chip.capacity("scratch"))
     choices = {"mode": "" if hopper else "mma", "rereads": 1 if hopper else _WARPS, "gather": w.page_size is not None}
-    style = gpu_style(problem, chip, stages=config.stages or stages, widen=w.kv_dtype == "fp8", **choices)
+    style = gpu_style(
+        problem, chip, stages=config.stages or stages, widen=(w.kv_dtype, w.dtype) == ("fp8", "bf16"), **choices
+    )
     tiling = fit(lambda tile_q, tile_kv: PaddedTiling(problem, tile_q, tile_kv, pack, style), (64, keys), config, chip)
     size = min(chip.cores, 2 if sum(w.queries) * pack // w.batch > tiling.tile_q else 1)
     clusters = chip.cores // size
