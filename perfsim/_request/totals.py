@@ -56,7 +56,8 @@ def _total_seconds(
     case: Case, known: dict[str, float], time: Callable[[WorkloadLike], float]
 ) -> tuple[float, list[str]]:
     """Layers that pose the same workload are timed once."""
-    total, refusals = 0.0, {}
+    total = 0.0
+    refusals: dict[str, str] = {}
     numbers = {layer: number for number, layer in reversed(case.layers.items())}
     for layer, count in Counter(case.layers.values()).items():
         try:

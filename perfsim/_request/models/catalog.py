@@ -38,7 +38,7 @@ def load_model(model: FilePath) -> Model:
         return read_model(read_table(_download(given), ".json"), given, given)
     if "/" in given:
         raise InputError(f"There is no file or folder {shown(given, 200)}. Check the path.")
-    raise unknown("model", given, model_names())
+    raise InputError(f"{unknown('model', given, model_names())} For any other model, give the path of its config.json.")
 
 
 def _plain(name: str) -> str:

@@ -35,6 +35,7 @@ def read_model(config: dict[str, Any], name: str, where: str) -> Model:
     keys, named_by, given = _language_model(Keys({}, where).of(config))
     family = find_family(given)
     keys = keys.with_defaults(family.defaults)
+    keys.accept(*family.ignores)
     if "num_attention_heads" not in keys:
         raise keys.missing("num_attention_heads")
     kinds = read_kinds(keys, family, _count(keys, family))
@@ -83,11 +84,10 @@ def _count(keys: Keys, family: Family) -> int:
 
 
 def _layers(keys: Keys, family: Family, kinds: Kinds) -> Iterator[Layer | str]:
-    if FULL in kinds.each or SLIDING in kinds.each:  # which layers have a window is settled
+    if keys.in_file("layer_types") or SLIDING in kinds.each:  # which layers have a window is settled
         keys.accept("sliding_window", "max_window_layers")
-        keys.accept(*["use_sliding_window"] * (SLIDING not in kinds.each or keys.peek("use_sliding_window") is True))
-    if "mamba" in kinds.each or family.name == "nemotron_h":
-        keys.accept("chunk_size")  # that of the state-space scan
+        if SLIDING not in kinds.each or keys.peek("use_sliding_window") is True:
+            keys.accept("use_sliding_window")
     # An indexer that no list of kinds places is in every layer that sees all keys.
     indexed = INDEXED not in kinds.each and (keys.peek("index_topk") or keys.in_file("index_head_dim"))
     indexed = indexed and not keys.peek("index_topk_blocks")

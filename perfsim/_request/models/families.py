@@ -24,6 +24,8 @@ class Family:
     """Its layers are of several kinds, so the file has to say which is which."""
     expects: Sequence[str] = ()
     """Keys that its models have, for which no default is assumed."""
+    ignores: Sequence[str] = ()
+    """Keys that are harmless here, and may mean something else in other families."""
     note: str = ""
 
 

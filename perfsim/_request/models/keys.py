@@ -129,17 +129,19 @@ def unread(config: Mapping[str, Any], read: set[str]) -> dict[str, Any]:
     """The keys that no rule read and that may change attention. A layer's number in a path becomes a star."""
     found: dict[str, Any] = {}
     for path, value in _walk(config):
-        if path not in read and not _holds_keys(value) and _may_matter(path[-_LONGEST_PATH:], value):
-            found.setdefault(re.sub(r"\.\d+\.", ".*.", path[-_LONGEST_PATH:]), value)
+        if path not in read and not _holds_keys(value) and _may_matter(path, value):
+            found.setdefault(re.sub(r"\.\d+\.", ".*.", path)[:_LONGEST_PATH], value)
     return found
 
 
 def _may_matter(path: str, value: Any) -> bool:
-    known, path = _known(), path.lower()
-    if value in (None, [], {}) or _harmless().fullmatch(path):
+    known = _known()
+    path = re.sub(rf"^(({'|'.join(known['plain_tables'])})\.)*", "", path.lower())
+    if value in (None, [], {}) or _harmless().fullmatch(path[:_LONGEST_PATH]):
         return False
-    if (name := path.rpartition(".")[2]) in known["idle"]:
-        return (value.lower() if isinstance(value, str) else value) not in known["idle"][name]
+    for pattern, idle in known["idle"].items():
+        if re.fullmatch(pattern, path):
+            return (value.lower() if isinstance(value, str) else value) not in idle
     words = set(re.split(r"[^a-z]+", path))
     return words.isdisjoint(known["other_words"]) or any(stem in path for stem in known["attention_stems"])
 
@@ -163,4 +165,4 @@ def _known() -> dict[str, Any]:
 @cache
 def _harmless() -> re.Pattern[str]:
     patterns = [pattern for group in _known()["harmless"].values() for pattern in group.split()]
-    return re.compile(rf"(.*\.)?({'|'.join(patterns)})")
+    return re.compile(rf"({'|'.join(patterns)})(\..*)?")

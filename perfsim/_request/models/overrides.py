@@ -30,7 +30,10 @@ def by_layer(keys: Keys, count: int) -> list[Overrides]:
 
 
 def by_kind(keys: Keys, kind: str) -> Overrides:
-    return _BY_KIND[kind](keys) if kind in _BY_KIND else {}
+    other = keys.under("attention_other_setting")
+    found = dict(other.entries) if (other.get("attention_type") or SLIDING) == kind else {}
+    found |= _BY_KIND[kind](keys) if kind in _BY_KIND else {}
+    return {key: entry for key, entry in found.items() if entry.value is not None}
 
 
 def _full(keys: Keys) -> Overrides:
@@ -43,9 +46,7 @@ def _full(keys: Keys) -> Overrides:
 
 
 def _sliding(keys: Keys) -> Overrides:
-    prefixed = {key.removeprefix("swa_"): entry for key, entry in keys.entries.items() if key.startswith("swa_")}
-    found = dict(keys.under("attention_other_setting").entries) | prefixed
-    return {key: entry for key, entry in found.items() if entry.value is not None}
+    return {key.removeprefix("swa_"): entry for key, entry in keys.entries.items() if key.startswith("swa_")}
 
 
 _BY_KIND = {FULL: _full, SLIDING: _sliding}

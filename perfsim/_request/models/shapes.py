@@ -43,14 +43,18 @@ def _grouped(keys: Keys, family: Family, heads: int) -> Layer:
     values = keys.optional("v_head_dim", most=MAX_WIDTH) or width
     # A model that compresses its cache has one row for K and V, in the layers that do not compress too.
     one_row = "compress_rates" in keys or keys.in_file("compress_ratios")
-    keys.accept(*["qk_rope_head_dim"] * one_row)
+    if one_row:
+        keys.accept("qk_rope_head_dim")  # it lies inside head_dim
     return Layer(heads, _kv_heads(keys, family, heads), width, values, scale=scale, v_in_k=one_row)
 
 
 def _kv_heads(keys: Keys, family: Family, heads: int) -> int:
+    if keys.peek("multi_query_attention") and "multi_query_group_num" in keys:  # ChatGLM's switch for that key
+        keys.accept("multi_query_attention")
     keys.accept("num_key_value_heads")
     one, newer = keys.flag("multi_query"), keys.flag("new_decoder_architecture")
     if one and not newer:
+        keys.accept("num_kv_heads")
         return 1
     key = "n_heads_in_group" if keys.peek("n_heads_in_group") is not None else "num_key_value_heads"
     if key not in keys and not family.known:
@@ -62,7 +66,8 @@ def _kv_heads(keys: Keys, family: Family, heads: int) -> int:
 
 def _sliding(keys: Keys, layer: Layer) -> Layer:
     window = keys.needed("sliding_window")
-    keys.accept(*["attention_chunk_size"] * (keys.peek("attention_chunk_size") == window))  # MiMo repeats it there
+    if keys.peek("attention_chunk_size") == window:  # MiMo repeats it there
+        keys.accept("attention_chunk_size")
     return replace(layer, window=min(window, MAX_LENGTH))
 
 
