@@ -34,8 +34,7 @@ def _changes(case: Case) -> Iterator[tuple[str, Case]]:
     layer = case.layer[1]
     if layer.latent:
         form = "absorbed" if case.settings.mla_form == "expanded" else "expanded"
-        settings = case.settings.model_copy(update={"mla_form": form})
-        yield f"It runs {case.model.name} with --mla-form {form}.", replace(case, settings=settings)
+        yield f"It runs {case.model.name} with --mla-form {form}.", case.changed(mla_form=form)
     set_by_model = [name for name in OPTIONAL if getattr(layer, name)]
     for names in (own for size in range(len(set_by_model)) for own in combinations(set_by_model, size + 1)):
         flags = " ".join(f"{flag(name)} off" for name in names)

@@ -61,13 +61,16 @@ class Case:
             raise Refusal(f"{needs}, and layer {number} of {self.model.name} has none. Use --layer {first[0]}.")
         return first
 
-    def fields(self, layer: Layer | None = None) -> Fields:
-        """The workload of one layer, on one device."""
+    def changed(self, **settings: Any) -> "Case":
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    def fields(self) -> Fields:
+        """The workload of the layer that is run, on one device."""
         if self.model is None and self.settings.mla_form != "absorbed":
             raise InputError(
                 f"mla_form {self.settings.mla_form} is given with no model. Name one, or leave mla_form out."
             )
-        fields, devices = self._undivided(layer), self.settings.tp
+        fields, devices = self._undivided(None), self.settings.tp
         if devices == 1:
             return fields
         whole = self._parsed(fields)

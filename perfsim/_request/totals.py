@@ -10,6 +10,7 @@ from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.units import format_bytes
 from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.workload import Workload, WorkloadLike, merge_fields
+from perfsim._request.advice import with_advice
 from perfsim._request.case import Case
 from perfsim._request.models.layers import Cache, Layer
 from perfsim._request.remarks import remarks
@@ -56,15 +57,18 @@ def _total_seconds(
     case: Case, known: dict[str, float], time: Callable[[WorkloadLike], float]
 ) -> tuple[float, list[str]]:
     """Layers that pose the same workload are timed once."""
+
+    def seconds(fields: WorkloadLike) -> float:
+        if (posed := case.kernel.pose(fields).workload.model_dump_json()) not in known:
+            known[posed] = time(fields)
+        return known[posed]
+
     total = 0.0
     refusals: dict[str, str] = {}
     numbers = {layer: number for number, layer in reversed(case.layers.items())}
     for layer, count in Counter(case.layers.values()).items():
         try:
-            fields = case.fields(layer)
-            if (posed := case.kernel.pose(fields).workload.model_dump_json()) not in known:
-                known[posed] = time(fields)
-            total += count * known[posed]
+            total += count * with_advice(case.changed(layer=numbers[layer]), seconds)
         except Refusal as refusal:
             refusals.setdefault(str(refusal), f"There is no total, as layer {numbers[layer]} is refused: {refusal}")
         except InputError as error:

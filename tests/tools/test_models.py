@@ -256,6 +256,13 @@ class TestAdviceWorks:
             with_advice(case, lambda fields: prepare(kernel, None, fields))
         cli(f"run {kernel} --model m.json --seq-q {given.get('seq_q', 1)} {flags}")
 
+    def test_a_refusal_of_another_layer(self, cli):
+        line = "run aiter-v3 --model gemma-3-27b --seq-q 256 --json"
+        refused = json.loads(cli(line).stdout)
+        [advice] = re.findall(r"There is no total, as layer 0 .* add (--window off)", " ".join(refused["notes"]))
+        assert refused["model"]["total_us"] is None
+        assert json.loads(cli(f"{line} {advice}").stdout)["model"]["total_us"] > 0
+
     def test_no_flag_is_advised_that_would_fail(self):
         case = read_case(load_kernel("fa2"), {}, model="deepseek-v3")
         with pytest.raises(perfsim.Refusal, match=r"or flashinfer\.$"):
