@@ -18,8 +18,8 @@ PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text()
 FIGURES = {
     suite: float(mean) for suite, mean in re.findall(r"^\| `([\w-]+)` \| \d+ \| [^|]+ \| ([\d.]+) \|", PAGE, re.M)
 }
-# For the mean error of twelve rows, in percent: the best mean that a suite has had, and twice the standard error of such
-# a sample. They are fixed, as a limit that followed the page or the sample's own spread would grow with the errors.
+# For the mean error of twelve rows, in percent: a suite's best mean, and twice the standard error of such a sample.
+# They are fixed, as a limit that followed the page or the sample's own spread would grow with the errors.
 LIMITS = {
     "a100-fa2-decode": 9.01,
     "a100-fa2-decode-vidur": 11.9,

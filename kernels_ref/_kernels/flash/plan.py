@@ -65,25 +65,22 @@ def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
         "reduce": reduce,
     }
     decode = problem.q.shape[2] == 1
-    larger = list(_larger_tiles(tiling, config, chip))
+    larger = _larger_tiles(tiling, config, chip)
     return Plan(launches, chosen, generation="flash-decode" if decode else "flash", alternatives=larger)
 
 
-def _larger_tiles(tiling: Tiling, config: FlashConfig, chip: Chip) -> Iterator[dict[str, int]]:
-    """Where the usual tiles leave a core waiting for memory, or its matrix unit part empty: doubles, until they do not.
+def _larger_tiles(tiling: Tiling, config: FlashConfig, chip: Chip) -> list[dict[str, int]]:
+    """Taller tiles where the scratchpad has room to spare, and longer blocks where a core would wait for short ones.
 
     They also make fewer work items, and waste more at a mask's edge, so only playing them tells which is best.
     """
-    w, rate = tiling.problem.workload, chip.rate("matmul", tiling.problem.workload.dtype)
-    shared = next(iter(chip.caches.values()), chip.dram).bandwidth / chip.clock / chip.cores
-    supply, key = min(chip.port.bandwidth, shared), _key_bytes(tiling.problem)
-    rows = max(rate.shape[0], rate.per_cycle * key / supply / (2 * (w.head_dim + w.head_dim_v)))
-    keys = max(*rate.shape[1:], supply * chip.dram.latency * chip.clock / key)
+    w, key = tiling.problem.workload, _key_bytes(tiling.problem)
+    rows = chip.capacity("scratch") / (2 * key * config.stages)
+    supply = min(chip.port.bandwidth * chip.clock, chip.dram.bandwidth / chip.cores)
+    keys = max(*chip.rate("matmul", w.dtype).shape[1:], supply * chip.dram.latency / key)
     heights = _doubled(tiling.tile_q, 0 if config.tile_q else min(rows, max(w.queries) * tiling.pack))
     widths = _doubled(tiling.tile_kv, 0 if config.tile_kv else min(keys, max(w.keys_each)))
-    # Each step doubles whichever is still too small.
-    for step in range(1, max(len(heights), len(widths))):
-        yield {"tile_q": heights[min(step, len(heights) - 1)], "tile_kv": widths[min(step, len(widths) - 1)]}
+    return [{"tile_q": height, "tile_kv": width} for height in heights for width in widths][1:]
 
 
 def _doubled(size: int, wanted: float) -> list[int]:
