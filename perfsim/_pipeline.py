@@ -28,6 +28,7 @@ from perfsim._profiles.basis import Fitted, fitted
 from perfsim._profiles.constants import with_figures
 from perfsim._profiles.effects import ineffective
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile
+from perfsim._request.advice import with_advice
 from perfsim._request.case import Settings, read_case
 from perfsim._request.totals import whole_model
 from perfsim._results import trace as tracing
@@ -62,6 +63,7 @@ def simulate(
     model: FilePath | None = None,
     tp: int | None = None,
     layer: int | None = None,
+    mla_form: str | None = None,
     cache: str | None = None,
     timing: str | None = None,
     profile: ProfileLike = None,
@@ -82,14 +84,11 @@ def simulate(
     """
     found = load_kernel(kernel)
     chip, constants = load_chip(hardware or found.home), load_profile(profile)
-    case = read_case(found, workload, model=model, tp=tp, layer=layer, cache=cache, timing=timing)
+    case = read_case(found, workload, model=model, tp=tp, layer=layer, mla_form=mla_form, cache=cache, timing=timing)
     if trace is not None:
         check_writable(trace)
-    call, settings, verdict = (
-        prepare(found, chip, case.fields(), config, inputs=inputs, thorough=exact),
-        case.settings,
-        None,
-    )
+    call = with_advice(case, lambda fields: prepare(found, chip, fields, config, inputs=inputs, thorough=exact))
+    settings, verdict = case.settings, None
     if check:
         call = with_inputs(play_fastest(call, constants, settings).call if call.plan.alternatives else call, seed)
         outputs, call = compute(call, watch=True)

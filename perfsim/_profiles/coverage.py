@@ -83,7 +83,8 @@ def uncovered(call: Range, ranges: Sequence[Range]) -> str:
     if unseen := [phrase for phrase in kind if all(phrase not in own for own in kinds)]:
         return f"no timing had {' or '.join(unseen)}"
     differences = ([ours for ours, theirs in zip(kind, own, strict=True) if ours != theirs] for own in kinds)
-    return f"no timing had {' and '.join(min(differences, key=len))} in a call that was otherwise like this one"
+    fewest = min(differences, key=len)
+    return f"no timing had {' and '.join(fewest)} in a call that was otherwise like this one"
 
 
 def _number(size: int) -> str:

@@ -277,3 +277,14 @@ def test_the_models_command_shows_notes_and_layers(cli, tmp_path):
     groups = json.loads(cli("models m.json --json").stdout)["groups"]
     assert [(own["layers"], own["cache"]) for own in groups] == [([0, 1], "its own"), ([2, 3, 4, 5], "layer 1's")]
     assert "kv_bits = 2" in cli(f"models {shlex.quote(str(path))}").stdout
+
+
+def test_a_refusal_of_what_the_model_set_gives_the_flag_that_mends_it(cli):
+    line = "run moonmath --model mistral-7b-v0.1 --heads-kv 32 --seq-q 64"
+    assert "add --window off" in " ".join(cli(line, status=2).stderr.split())
+    cli(line + " --window off")
+
+
+def test_simulate_takes_the_form_of_mla():
+    result = perfsim.simulate("flash", model="deepseek-v3", tp=8, mla_form="expanded")
+    assert (result.workload["head_dim"], result.workload["head_dim_v"]) == (192, 128)
