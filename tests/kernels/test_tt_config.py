@@ -103,11 +103,10 @@ def test_a_refusal_has_a_remedy_that_works(kernel, config, message, followed):
 @pytest.mark.parametrize("kernel", SHAPES)
 @pytest.mark.parametrize(("chip", "cores", "fewer"), [("wormhole-n150", 13, 12), ("blackhole-p100a", 109, 100)])
 def test_cores_that_make_no_rectangle_run_with_a_note(kernel, chip, cores, fewer):
-    def notes(cores):
-        found = prepare(kernel, chip, SHAPES[kernel], {"cores": cores}).plan.notes
-        return [note for note in found if "cannot run" in note]
-
-    assert notes(cores)[0].endswith(f"cores={fewer}.") and not notes(fewer)
+    odd, even = (simulated(kernel, {"cores": n}, chip) for n in (cores, fewer))
+    assert re.search(rf"cannot run on cores={cores}: .* next smaller one is cores={fewer}\.", " ".join(odd.notes))
+    assert odd.plan["what_if_keys"] == ["cores"] and "cannot run" in str(odd)
+    assert "what_if_keys" not in even.plan and "cannot run" not in str(even)
 
 
 SHARED = {

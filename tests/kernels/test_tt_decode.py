@@ -218,8 +218,9 @@ def test_each_slice_rereads_the_cache_and_fetches_q_from_its_root():
 )
 def test_slices_that_the_real_kernel_lacks_run_with_a_note(fields, config, needs):
     assert not planned(MLA, BLACKHOLE, **SLICED).plan.notes
-    notes = planned(MLA | fields, BLACKHOLE, **SLICED | config).plan.notes
-    assert notes == [f"The real kernel cannot run head_slices=4 here: that needs {needs}."]
+    plan = planned(MLA | fields, BLACKHOLE, **SLICED | config).plan
+    assert plan.notes == [f"The real kernel cannot run head_slices=4 here: that needs {needs}."]
+    assert plan.facts["what_if_keys"] == ["head_slices"]
 
 
 def test_the_last_slice_may_be_short():

@@ -160,6 +160,14 @@ def test_forty_heads_of_eight_chunks_make_264_passes():
     checked_output(plan)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_chains_run_to_the_end_and_give_the_right_output(seed):
+    heads, cores, *tokens = np.random.default_rng(seed).integers((1, 2, 1, 1), (6, 40, 300, 300)).tolist()
+    workload = {"heads_q": heads, "seq_q": tokens, "seq_kv": 160, "head_dim": 32}
+    result = simulate(KERNEL, BLACKHOLE, workload, {"cores": cores}, check=True)
+    assert result.check["passed"] and result.plan["kv_sharing"] != "none"
+
+
 @pytest.mark.parametrize(("heads", "tokens"), [(4, 4096), (1, 8192)])
 def test_chains_over_several_rows_go_core_by_core(heads, tokens):
     """Eight heads have a row each. With fewer, the same work takes far longer."""

@@ -16,7 +16,7 @@ from kernels_ref._kernel import Choices, Count, Kernel, Switch, VendorKey
 from kernels_ref._kernels.tenstorrent import common as tt
 from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Head, Route, decode
 from kernels_ref._kernels.tenstorrent.config import FIDELITIES, VENDOR_NAMES, TensixConfig
-from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes
+from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes, unreal_cores, unreal_facts
 from kernels_ref._kernels.tenstorrent.pages import PaddedAttention, Padding, TiledPages
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.softmax import Sweep
@@ -122,7 +122,8 @@ def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
         work = work.shrunk_for(chip)
     buffers = work.buffers() if chip.has("circular-buffers") else None
     launch = Launch("attention", work.items(), columns=columns, buffers=buffers)
-    notes = [*shared_notes(problem, config, chip, len(launch.items)), *_notes(problem, work)]
+    unreal = unreal_cores(cores, chip) | _unreal_slices(problem, config)
+    notes = [*unreal.values(), *shared_notes(problem, config, chip, len(launch.items)), *_notes(problem, work)]
     return Plan(
         [*append_launches(stored, chip), launch],
         {"cores": cores, "tile_kv": work.tiling.tile_kv if config.tile_kv is None else config.tile_kv}
@@ -132,26 +133,34 @@ def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
             "heads_per_core": split.heads_per_core,
             "half_tiles": half_tiles,
             "max_open_reads": max_open,
+            **unreal_facts(unreal),
         },
         "tt-decode" if config.reduce == "tree" else "tt-decode-2024",
         notes=notes if problem.sequences else [NOTHING_TO_DO],
     )
 
 
-def _notes(problem: Attention, work: "_Work") -> Iterator[str]:
-    w, config, slices = problem.workload, work.config, work.config.head_slices
+def _unreal_slices(problem: Attention, config: DecodeConfig) -> dict[str, str]:
+    """Why the real kernel cannot cut the query heads so, if that is so, under the key at fault."""
+    w, slices = problem.workload, config.head_slices
     lacking = {
         "a latent cache": not w.latent,
         "q_in_l1=true": not config.q_in_l1,
         f"a whole tile of {TILE} heads for each slice": not _shard_height(w.heads_q, slices),
     }
-    if slices > 1 and any(lacking.values()):
-        needs = " and ".join(need for need, lacks in lacking.items() if lacks)
-        yield f"The real kernel cannot run head_slices={slices} here: that needs {needs}."
+    if slices == 1 or not (needs := " and ".join(need for need, lacks in lacking.items() if lacks)):
+        return {}
+    return {"head_slices": f"The real kernel cannot run head_slices={slices} here: that needs {needs}."}
+
+
+def _notes(problem: Attention, work: "_Work") -> Iterator[str]:
+    w, config = problem.workload, work.config
     if config.q_chunk_size is not None:
         yield "q_chunk_size has no effect: the real kernel's decode ignores it too."
-    if config.fp32_acc and config.tile_kv != _DYNAMIC:
-        yield "fp32_acc=true has no effect: no cost is known for it in decode."
+    if config.fp32_acc:
+        yield "No cost is known for fp32_acc=true in decode, so its arithmetic has no effect on the time" + (
+            ", unless the basis lends it prefill's." if config.reduce == "serial" else "."
+        )
     working = max((len(work.runs(lengths)) for lengths in work.tiling.problem.sequences), default=0)
     if working < config.max_cores_per_head != _DEFAULT_CAP:
         why = "there are no more chunks of keys" if working < work.split.cores_per_head else "no more cores are free"

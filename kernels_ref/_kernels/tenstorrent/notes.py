@@ -10,6 +10,22 @@ from kernels_ref.problems.attention import Attention
 NOTHING_TO_DO = "No sequence has both a query and a key, so nothing runs and the config has no effect."
 
 
+def unreal_cores(cores: int, chip: Chip) -> dict[str, str]:
+    """Why the real kernel cannot be offered so many cores, if that is so, under the key at fault."""
+    if cores == chip.cores or rectangles(cores, chip):
+        return {}
+    fewer = next(n for n in range(cores, 0, -1) if rectangles(n, chip))
+    return {
+        "cores": f"The real kernel cannot run on cores={cores}: it takes a rectangle of cores, and {chip.name} has "
+        f"none of that size. The next smaller one is cores={fewer}."
+    }
+
+
+def unreal_facts(unreal: dict[str, str]) -> dict[str, list[str]]:
+    """The keys whose values the real kernel cannot run, for programs to read."""
+    return {"what_if_keys": list(unreal)} if unreal else {}
+
+
 def fidelity_notes(fidelity: str, format: str, chip: Chip) -> Iterator[str]:
     """For a fidelity that is not the default."""
     if len({chip.rate("matmul", format, mode).per_cycle for mode in FIDELITIES}) == 1:
@@ -35,12 +51,6 @@ def shared_notes(problem: Attention, config: TensixConfig, chip: Chip, active: i
 
 def _grid_notes(config: TensixConfig, chip: Chip, active: int) -> Iterator[str]:
     cores, grid = config.cores or chip.cores, config.compute_with_storage_grid_size
-    if cores < chip.cores and not rectangles(cores, chip):
-        fewer = next(n for n in range(cores, 0, -1) if rectangles(n, chip))
-        yield (
-            f"The real kernel cannot run on cores={cores}: it takes a rectangle of cores, and {chip.name} has none "
-            f"of that size. The next smaller one is cores={fewer}."
-        )
     if active < cores < chip.cores:
         key = f"compute_with_storage_grid_size={grid}" if grid else f"cores={cores}"
         yield f"{key} offers more cores than this call has work for: it uses {active}."

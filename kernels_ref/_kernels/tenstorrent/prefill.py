@@ -17,7 +17,7 @@ from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Route, pr
 from kernels_ref._kernels.tenstorrent.chains import build_chains, chain_teams
 from kernels_ref._kernels.tenstorrent.config import FIDELITIES, VENDOR_NAMES, TensixConfig
 from kernels_ref._kernels.tenstorrent.dealing import Deal, Teams, deal_blocked, deal_pairs, spread, teams
-from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes
+from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes, unreal_cores, unreal_facts
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
 from kernels_ref._marks import Generation
@@ -55,15 +55,18 @@ def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
     lists = np.bincount(deal.core)
     longest_list = int(lists.max())
     buffers = _buffers(tiling, config, longest_list) if chip.has("circular-buffers") else None
+    unreal = unreal_cores(cores, chip)
     facts = {
         "cores_per_head": _most_cores_on_a_head(deal),
         "q_chunks_per_core": longest_list,
         "kv_sharing": sharing,
         "cores_per_kv_read": int(sharers.size.max()),
         "max_open_reads": style.max_open,
+        **unreal_facts(unreal),
     }
     launch = Launch("attention", items, overlap=config.order == "pairs", columns=columns, buffers=buffers)
     notes = [
+        *unreal.values(),
         *shared_notes(problem, config, chip, int(np.count_nonzero(lists))),
         *_notes(problem, config, chip, sharing),
     ]
@@ -76,7 +79,10 @@ def _notes(problem: Attention, config: PrefillConfig, chip: Chip, sharing: Shari
         idle = " Here it has no effect, as no two cores want the same keys at once." if sharing == "none" else ""
         yield f"The real kernel has no multicast=true. This is what it would cost if it did.{idle}"
     if config.fp32_acc and not (config.order == "pairs" and chip.has("circular-buffers")):
-        yield "fp32_acc=true has no effect: its cost is known only for order=pairs on Tenstorrent's chips."
+        yield (
+            "The cost of fp32_acc=true is known only for order=pairs on Tenstorrent's chips. Here it has no effect, "
+            "unless the basis lends it that cost."
+        )
     if len(problem.sequences) > 1:
         yield "Tenstorrent's prefill is not known to take sequences of unequal lengths. This is what it would cost."
     if w.page_size and w.page_size % TILE:
