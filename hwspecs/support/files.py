@@ -1,24 +1,25 @@
 """Reading the files that people bring, and writing files whole or not at all."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
 import stat
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hwspecs.support.errors import InputError, shown
+from hwspecs.support.ledger import FilePath as FilePath
+from hwspecs.support.ledger import claim_outputs, note_input, note_written, one_command
 from hwspecs.support.units import format_bytes
 
 MAX_DOCUMENT_BYTES = 4 * 2**20
 MAX_NESTING = 32
 MAX_VALUES = 500_000
-
-FilePath = str | os.PathLike[str]
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -29,14 +30,19 @@ _MARKS = (
 )
 
 
-def read_text(path: FilePath, limit: int = MAX_DOCUMENT_BYTES) -> str:
-    """A file's text with plain newlines, whether it was saved as UTF-8, UTF-16, UTF-32 or Windows-1252."""
+def read_text(path: FilePath, limit: int = MAX_DOCUMENT_BYTES, *, to_update: bool = False) -> str:
+    """A file's text with plain newlines, whether it was saved as UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    The file is an input, which this command may not write, unless it is read `to_update` it.
+    """
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(limit + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}. Check the path.") from None
+    if not to_update:
+        note_input(path)
     if len(raw) > limit:
         raise InputError(f"{path} is larger than the limit of {format_bytes(limit)}. Split or trim it.")
     for encoding in _encodings(raw):
@@ -90,6 +96,15 @@ def beside(document: Path, name: str) -> str:
         if "." in file and (document.parent / file).is_file():
             return str(document.parent / name)
     return name
+
+
+def digest_of_files(files: Iterable[Path]) -> str:
+    """Of their contents alone, so that a folder may move."""
+    digests = set()
+    for file in files:
+        with suppress(OSError):
+            digests.add(hashlib.sha256(file.read_bytes()).hexdigest())
+    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
 
 
 def check_version(data: dict[str, Any], newest: int, where: object) -> None:
@@ -159,35 +174,42 @@ def _check_size(content: object, most: int) -> None:
             pending.extend((part, depth + 1) for part in (value.values() if isinstance(value, dict) else value))
 
 
-def check_writable(path: FilePath) -> None:
-    """Refuse an output path before long work is spent on what would go there."""
-    target = Path(path).expanduser()
-    if target.is_dir():
-        raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if not target.parent.is_dir():
-        raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+def check_writable(*paths: FilePath | None) -> None:
+    """Refuse any of a command's outputs that cannot or may not be written, before long work is spent on them."""
+    given = [path for path in paths if path is not None]
+    for path in given:
+        try:
+            if (target := Path(path).expanduser()).is_dir():
+                raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
+            if not target.parent.is_dir():
+                raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror or error}. Give another name.") from None
+    claim_outputs(*given)
 
 
 @contextmanager
 def writing(path: FilePath) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block finishes."""
-    check_writable(path)
-    given = Path(path).expanduser()
-    target = given.resolve()
-    draft = target.with_name(f".{target.stem[:100]}.{os.getpid()}.part{target.suffix}")
-    try:
-        if given.exists() and not given.is_file():  # a pipe or a device cannot be replaced
-            yield given
-            return
-        yield draft
-        if target.exists():
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
+    with one_command():
+        check_writable(path)
+        given = Path(path).expanduser()
+        target = Path(os.path.realpath(given))
+        draft = target.with_name(f".{target.stem[:100]}.{os.getpid()}.part{target.suffix}")
+        try:
+            if given.exists() and not given.is_file():  # a pipe or a device cannot be replaced
+                yield given
+                return
+            yield draft
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            draft.replace(target)
+            note_written(path)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
+        finally:
+            if draft.exists():
+                draft.unlink()
 
 
 def write_text(path: FilePath, text: str) -> None:
