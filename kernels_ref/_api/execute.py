@@ -1,6 +1,8 @@
 """Running a kernel's numbers on the CPU."""
 
 import time
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +11,12 @@ import numpy as np
 from hwspecs.interface import ChipLike, load_chip
 from hwspecs.support.errors import unknown
 from kernels_ref._calls.arrays import Inputs
-from kernels_ref._calls.compute import compute, with_inputs
+from kernels_ref._calls.compute import compute, judge, with_inputs
 from kernels_ref._calls.prepare import prepare
 from kernels_ref._calls.registry import KernelLike, load_kernel
 from kernels_ref._kernel import ConfigLike
 from kernels_ref.ir import Array
+from kernels_ref.ir.errors import blaming
 from kernels_ref.problems.problem import Arrays, Check, native
 from kernels_ref.problems.workload import Workload, WorkloadLike
 
@@ -37,8 +40,11 @@ class Execution:
     check: Check | None
     outputs: Arrays = field(default_factory=dict)
     """By name. `output` is the one called "out"."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader of the output should know, such as that an input overflowed its type."""
 
 
+@blaming()
 def execute(
     kernel: KernelLike,
     workload: WorkloadLike = None,
@@ -60,6 +66,8 @@ def execute(
     call = prepare(found, hardware, workload, config, inputs=inputs)
     if hardware is None and not config and found.cpu_config and (changes := found.cpu_config(call.problem)):
         call = call.changed(changes, load_chip(_CPU))
+    for note in call.input_notes if isinstance(inputs, Mapping) else ():  # `attention` and its kin return only an array
+        warnings.warn(note.removeprefix("Warning: "), RuntimeWarning, stacklevel=3)
     call = with_inputs(call, seed)
     problem, arrays = call.problem, call.arrays or {}
     native(np.zeros(1), problem.output_format)  # so that loading a number type is not timed
@@ -77,6 +85,7 @@ def execute(
         output=outputs["out"],
         seconds=seconds,
         flops=problem.flops,
-        check=problem.check_outputs(arrays, exact) if check else None,
+        check=judge(call, exact) if check else None,
         outputs=outputs,
+        notes=list(call.plan.notes),
     )

@@ -12,9 +12,11 @@ import numpy as np
 
 from hwspecs.support.errors import InputError, Refusal, shown, suggestion
 from hwspecs.support.files import FilePath, check_version, writing
+from hwspecs.support.ledger import note_input
 from hwspecs.support.units import format_bytes
+from kernels_ref._calls.narrowing import narrowed
 from kernels_ref._kernel import Kernel
-from kernels_ref.ir.formats import FORMATS, Array, quantize
+from kernels_ref.ir.formats import FORMATS, Array
 from kernels_ref.problems.problem import Arrays, Problem
 from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields, merge_fields
 
@@ -32,6 +34,7 @@ def read_arrays(path: FilePath) -> Arrays:
     """The arrays of an .npz file. Pickled objects are refused, never loaded."""
     try:
         with zipfile.ZipFile(Path(path).expanduser()) as archive:
+            note_input(path)
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
             if len(members) > _MAX_ARRAYS:
                 raise InputError(f"{path} holds {len(members):,} arrays; the limit is {_MAX_ARRAYS}. Save fewer.")
@@ -107,8 +110,10 @@ def _saved_fields(path: FilePath) -> dict[str, Any]:
     return fields
 
 
-def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | FilePath) -> tuple[Problem, Arrays]:
-    """The problem that a user's arrays set, and those arrays rounded to its formats."""
+def pose(
+    kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | FilePath
+) -> tuple[Problem, Arrays, tuple[str, ...]]:
+    """The problem that a user's arrays set, those arrays rounded to its formats, and notes on what that did."""
     found = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
     arrays = {str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None}
     given = ({} if isinstance(inputs, Mapping) else _saved_fields(inputs)) | given_fields(workload)
@@ -131,11 +136,13 @@ def pose(kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | Fil
     for name, spec in specs.items():
         if name in arrays and spec.format == "int" and arrays[name].dtype.kind not in "iu":
             raise InputError(f"'{name}' holds {arrays[name].dtype}, but should hold whole numbers.")
-    rounded = {
-        n: a if specs[n].format == "int" else quantize(a, specs[n].format) for n, a in arrays.items() if n in specs
-    }
+    rounded, notes = {}, []
+    for name in (name for name in arrays if name in specs):
+        format = specs[name].format
+        rounded[name], own = (arrays[name], []) if format == "int" else narrowed(name, arrays[name], format)
+        notes += own
     problem.memory(rounded)  # for its checks of the shapes
-    return problem, rounded
+    return problem, rounded, tuple(notes)
 
 
 def generate(problem: Problem, seed: int) -> Arrays:

@@ -5,15 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from hwspecs.support.errors import Refusal
+from hwspecs.support.errors import Refusal, shown
 from kernels_ref._calls.arrays import generate
 from kernels_ref._calls.prepare import Call
+from kernels_ref._calls.vetting import guarding
 from kernels_ref._executor.memory import Memory
 from kernels_ref._frontends.tiles.contents import as_tensor, fill
 from kernels_ref._frontends.tiles.running import run
 from kernels_ref._frontends.tiles.skeleton import source_of
 from kernels_ref.ir import Array, KernelError
-from kernels_ref.problems.problem import Arrays, real_rows
+from kernels_ref.problems.problem import Arrays, Check, real_rows
 
 MAX_COMPUTED_OPS = 50_000_000
 MAX_COMPUTED_FLOPS = 4 * 10**12
@@ -30,7 +31,8 @@ def with_inputs(call: Call, seed: int = 0) -> Call:
                 f"Computing this output takes {amount:,} {what}; the limit is {limit:,}. Check a smaller batch, "
                 "head count or length with the same config, and time the full shape without the check."
             )
-    return call if call.arrays is not None else replace(call, arrays=generate(call.problem, seed))
+    with guarding(call.kernel):
+        return call if call.arrays is not None else replace(call, arrays=generate(call.problem, seed))
 
 
 def compute(call: Call, *, watch: bool = False) -> tuple[Arrays, Call]:
@@ -38,6 +40,21 @@ def compute(call: Call, *, watch: bool = False) -> tuple[Arrays, Call]:
 
     With `watch`, the run is recorded, and the call that comes back holds just what this run did.
     """
+    with guarding(call.kernel):
+        return _compute(call, watch)
+
+
+def judge(call: Call, outputs: Arrays) -> Check:
+    """How a call's outputs compare with its problem's oracle."""
+    with guarding(call.kernel):
+        verdict = call.problem.check_outputs(call.arrays or {}, outputs)
+        if not isinstance(verdict, Check):
+            where = source_of(call.problem.check)
+            raise KernelError(f"{where}: the check returned {shown(verdict)}. Return Check(passed, max_abs_error).")
+    return verdict
+
+
+def _compute(call: Call, watch: bool) -> tuple[Arrays, Call]:
     assert call.arrays is not None
     problem, layouts = call.problem, call.layouts
     wanted = {name: real_rows(tensor) for name, tensor in problem.outputs.items()} | {"out": problem.must_write()}

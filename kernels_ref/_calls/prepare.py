@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -13,6 +13,7 @@ from hwspecs.support.errors import InputError, Refusal
 from kernels_ref import ir
 from kernels_ref._calls.arrays import Inputs, pose
 from kernels_ref._calls.registry import KernelLike, is_built_in, load_kernel
+from kernels_ref._calls.vetting import check_plan, check_problem, guarding, vet
 from kernels_ref._frontends.tiles.layout import Layout, lay_out
 from kernels_ref._frontends.tiles.lowering import lower
 from kernels_ref._frontends.tiles.placing import Overflow, Placed
@@ -39,6 +40,8 @@ class Call:
     placed: list[Placed]
     arrays: Arrays | None
     """The inputs, if there are real ones. Their block table then says where pages lie."""
+    input_notes: tuple[str, ...] = ()
+    """What reading those inputs gave cause to say. The plan's notes include them."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -63,7 +66,8 @@ class Call:
 
     @cached_property
     def launches(self) -> list[ir.Launch]:
-        return [lower(launch, self.layouts) for launch in self.placed]
+        with guarding(self.kernel):
+            return [lower(launch, self.layouts) for launch in self.placed]
 
     @cached_property
     def counts(self) -> list[ir.Counts]:
@@ -104,8 +108,9 @@ class Call:
 
     def changed(self, changes: Mapping[str, Any], chip: Chip | None = None) -> "Call":
         """The same problem with some config keys changed, perhaps on another chip."""
-        config = self.kernel.configure(self.kernel.settings(self.given) | self.kernel.settings(changes))
-        return _record(self.kernel, self.problem, config, chip or self.chip, self.arrays)
+        with guarding(self.kernel):
+            config = self.kernel.configure(self.kernel.settings(self.given) | self.kernel.settings(changes))
+            return _record(self.kernel, self.problem, config, chip or self.chip, self.arrays, self.input_notes)
 
 
 def prepare(
@@ -125,27 +130,40 @@ def prepare(
     """
     found = load_kernel(kernel)
     chip = load_chip(hardware or found.home)
-    problem, arrays = (found.pose(workload), None) if inputs is None else pose(found, workload, inputs)
-    given = found.configure(config)
-    try:
-        return _record(found, problem, given, chip, arrays, thorough)
-    except Overflow as overflow:
-        remedy = _remedy(found, problem, given, chip) if advise else "Use smaller tiles."
-        raise Overflow(f"{overflow} {remedy}") from None
+    with guarding(found):
+        problem, arrays, notes = (found.pose(workload), None, ()) if inputs is None else pose(found, workload, inputs)
+        given = found.configure(config)
+        try:
+            return _record(found, problem, given, chip, arrays, notes, thorough)
+        except Overflow as overflow:
+            remedy = _remedy(found, problem, given, chip) if advise else "Use smaller tiles."
+            raise Overflow(f"{overflow} {remedy}") from None
 
 
 def _record(
-    kernel: Kernel, problem: Problem, config: Config, chip: Chip, arrays: Arrays | None = None, thorough: bool = False
+    kernel: Kernel,
+    problem: Problem,
+    config: Config,
+    chip: Chip,
+    arrays: Arrays | None = None,
+    input_notes: tuple[str, ...] = (),
+    thorough: bool = False,
 ) -> Call:
+    users = not is_built_in(kernel)  # tests hold the built-in kernels to all that a user's is checked for
     plan, studio, placed = kernel.run_plan(problem, config, chip), Studio(chip), []
+    if users:
+        check_problem(kernel, problem)
+        plan = check_plan(kernel, plan)
     for launch in plan.launches:
         if len(launch.items):
             tasks = [studio.record(task) for task in launch.items.tasks]
-            if not is_built_in(kernel):  # tests hold the built-in kernels to their unrolled recordings
+            if users:
                 tasks = studio.verified(tasks, math.inf if thorough else _MOST_VERIFIED_OPS)
             placed.append(Placed(launch, tasks, chip, launch.generation or plan.generation or kernel.name))
             placed[-1].check(kernel.name)
-    return Call(kernel, problem, chip, config, plan, placed, arrays)
+    if notes := [*input_notes, *(vet(placed, problem, chip) if users else ())]:
+        plan = replace(plan, notes=[*plan.notes, *notes])
+    return Call(kernel, problem, chip, config, plan, placed, arrays, input_notes)
 
 
 def _remedy(kernel: Kernel, problem: Problem, config: Config, chip: Chip) -> str:

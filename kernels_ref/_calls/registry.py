@@ -1,22 +1,20 @@
 """Finding a kernel by its name, or in a user's file."""
 
-import hashlib
 import importlib
 import re
-import sys
-import types
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from hwspecs.support.errors import InputError, shown, suggestion, unknown
-from hwspecs.support.files import read_text
+from hwspecs.support.files import digest_of_files, read_text
+from kernels_ref._calls.fingerprint import code_digest
+from kernels_ref._calls.kernel_files import KernelFile, imported_files, run_file
 from kernels_ref._kernel import Kernel
 from kernels_ref._marks import SHARED_MARKS, Generation, Mark
-from kernels_ref.ir.errors import KernelError, blamed
 
 # The module of `_kernels` that holds each, as KERNEL. It is imported on first use.
 _BUILT_IN = {
@@ -37,8 +35,16 @@ _BUILT_IN = {
 
 KernelLike = Kernel | str
 
-# The file, its text, and the name that each kernel from a file was asked for by.
-_origins: WeakKeyDictionary[Kernel, tuple[str, str, str]] = WeakKeyDictionary()
+
+class _Origin(NamedTuple):
+    """A kernel's file, the name that it was asked for by, and its `code_digest` before it first ran."""
+
+    file: KernelFile
+    name: str
+    digest: str
+
+
+_origins: WeakKeyDictionary[Kernel, _Origin] = WeakKeyDictionary()
 
 
 def kernel_names() -> list[str]:
@@ -52,7 +58,7 @@ def load_kernel(kernel: KernelLike) -> Kernel:
         return kernel
     if match := re.fullmatch(r"(.+\.py)(?::(.*))?", str(kernel).strip()):
         path = Path(match[1]).expanduser()
-        return _from_source(str(path.resolve()), read_text(path), match[2] or "")
+        return _from_source(str(path.resolve()), read_text(path), match[2] or "", afresh=True)
     name = str(kernel).strip().lower().replace("_", "-")
     if name not in _BUILT_IN:
         raise unknown("kernel", kernel, _BUILT_IN)
@@ -82,19 +88,34 @@ def _declaring(kernel: Kernel | None) -> Iterator[Kernel]:
 
 def portable(kernel: Kernel) -> Callable[[], Kernel]:
     """A function that gives the kernel in another process, which need not see its file."""
-    if kernel in _origins:
-        return partial(_from_source, *_origins[kernel])
+    if origin := _origins.get(kernel):
+        return partial(_from_source, origin.file.path, origin.file.source, origin.name)
     return partial(load_kernel, kernel.name if is_built_in(kernel) else kernel)
 
 
-def source_text(kernel: Kernel) -> str:
-    """The text of the file that a kernel was loaded from, if it was."""
-    return _origins[kernel][1] if kernel in _origins else ""
+def fingerprint(kernel: Kernel) -> str:
+    """Text that changes when a user's kernel does: its code, its constants, its file, or a module that it imports."""
+    if origin := _origins.get(kernel):
+        return origin.digest + origin.file.digest
+    if is_built_in(kernel):
+        return ""
+    # The file that defines it is left out: that is often the script that sweeps it, whose grid may grow.
+    return code_digest(kernel) + digest_of_files(imports_of(kernel))
 
 
-def _from_source(path: str, source: str, name: str) -> Kernel:
-    kernel = _member(path, vars(_module(path, source)), name)
-    _origins[kernel] = path, source, name
+def imports_of(kernel: Kernel) -> set[Path]:
+    """The files of the user's own modules that a kernel's file imports."""
+    if origin := _origins.get(kernel):
+        return set(origin.file.imports)
+    code = getattr(kernel.plan, "__code__", None)
+    return imported_files(Path(code.co_filename)) if code and not is_built_in(kernel) else set()
+
+
+def _from_source(path: str, source: str, name: str, afresh: bool = False) -> Kernel:
+    file = run_file(path, source, afresh)
+    kernel = _member(path, vars(file.module), name)
+    if kernel not in _origins or _origins[kernel].file is not file:
+        _origins[kernel] = _Origin(file, name, code_digest(kernel))
     return kernel
 
 
@@ -108,22 +129,3 @@ def _member(path: str, members: dict[str, Any], name: str) -> Kernel:
     if name in members:
         raise InputError(f"{path}: {name} is {shown(members[name])}, not a Kernel. {suggestion(name, kernels)}")
     raise InputError(f"{path} defines no Kernel called '{name}'. {suggestion(name, kernels)}")
-
-
-def _module(file: str, source: str) -> types.ModuleType:
-    # Named after its content, so that an edited file is run again and an unchanged one is not.
-    name = "_perfsim_kernel_" + hashlib.sha256((file + source).encode()).hexdigest()[:16]
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = file
-        sys.path.append(folder := str(Path(file).parent))
-        try:
-            exec(compile(source, file, "exec"), vars(module))
-        except BaseException as error:
-            del sys.modules[name]
-            if isinstance(error, SyntaxError):
-                raise KernelError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}") from None
-            raise (blamed(error) if isinstance(error, Exception) else error) from None
-        finally:
-            sys.path.remove(folder)
-    return sys.modules[name]

@@ -1,16 +1,21 @@
 """Slips in a kernel, reported at the line that made them."""
 
 import math
+import os
 import sys
-from collections.abc import Collection
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from hwspecs.support.errors import InputError, shown, suggestion
+from hwspecs.support.ledger import is_own
 
-_LIBRARY = str(Path(__file__).parent.parent)
+_LIBRARY = str(Path(__file__).parent.parent) + os.sep
 _MACHINERY = tuple(str(Path(_LIBRARY, folder)) for folder in ("ir", "_frontends", "_executor", "_calls"))
 
 
@@ -41,17 +46,50 @@ def slip(message: str) -> KernelError:
     return KernelError(f"{caller()}: {message}")
 
 
-def blamed(error: Exception) -> Exception:
-    """A Python error inside a user's kernel as a `KernelError`; any other is returned as it is."""
-    trace, line = error.__traceback__, None
-    while trace:
-        file = trace.tb_frame.f_code.co_filename
-        if not file.startswith((_LIBRARY, sys.prefix, sys.base_prefix, "<")):
-            line = f"{file}:{trace.tb_lineno}"
-        trace = trace.tb_next
-    if line is None or isinstance(error, InputError):
+@cache
+def is_users(file: str) -> bool:
+    """Whether some code is the user's own: not Python's, not perfsim's, and not that of an installed package."""
+    path = Path(os.path.realpath(file))
+    installed = {"site-packages", "dist-packages"} & {*path.parts, *Path(file).parts}
+    # Compiled extensions name source files that are not there.
+    generated = file.startswith("<") or (path.suffix != ".py" and not path.exists())
+    return not (generated or installed or is_own(path) or path.is_relative_to(Path(os.__file__).resolve().parent))
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    """The file and line where a function is defined."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
+
+
+def blamed(error: BaseException, otherwise: str = "") -> BaseException:
+    """Whatever stopped a user's code, as a `KernelError` at its line. Any other error is returned as it is.
+
+    `otherwise` starts the message of an error that passed through none of the user's lines.
+    """
+    if isinstance(error, InputError | KeyboardInterrupt):
         return error
-    return KernelError(f"{line}: {type(error).__name__}: {error}")
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    lines = [f"{file}:{line}" for file, line in frames if is_users(file)]
+    what = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, SyntaxError) and error.filename and is_users(error.filename):
+        lines, what = [f"{error.filename}:{error.lineno}"], f"SyntaxError: {error.msg}"
+    if isinstance(error, SystemExit):
+        what = f"the kernel calls sys.exit({shown(error.code)}). To turn a call down, raise Refusal with the reason."
+    if lines or (otherwise and not isinstance(error, MemoryError)):
+        return KernelError(f"{lines[-1] if lines else otherwise}: {what}")
+    return error
+
+
+@contextmanager
+def blaming(otherwise: str = "") -> Iterator[None]:
+    """Around anything that may run a user's code: what goes wrong inside is `blamed`."""
+    try:
+        yield
+    except BaseException as error:
+        if (found := blamed(error, otherwise)) is error:
+            raise
+        raise found from error
 
 
 def check_choice(what: str, value: object, known: Collection[str]) -> None:

@@ -33,8 +33,7 @@ def validate(
     """Predict a table of cases, and compare with its timings."""
     from perfsim._tools.calibration.validate import validate
 
-    if out is not None:
-        check_writable(out)
+    check_writable(out, plot)
     if plot is not None:
         os.environ["MPLBACKEND"] = "agg"
         from perfsim._tools.charts import canvas
@@ -79,8 +78,7 @@ def calibrate(
     """Fit constants to measured cases, and test them on rows that were left out."""
     from perfsim._tools.calibration.calibrate import calibrate
 
-    if out is not None:
-        check_writable(out)
+    check_writable(out)
     with progress_bar("Fitting") as progress:
         done = calibrate(
             tables,

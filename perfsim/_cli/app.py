@@ -8,8 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from hwspecs.support.errors import InputError
-from perfsim._cli import INTERRUPTED, accuracy, charts, claims, describe, explore, run
+from hwspecs.support.ledger import one_command
+from kernels_ref.ir.errors import blaming
+from perfsim._cli import accuracy, charts, claims, describe, explore, run
 from perfsim._results.display import printable
+from perfsim._tools import interrupts
 
 BAD_INPUT = 2
 
@@ -42,14 +45,13 @@ def _ending_cleanly(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
         try:
-            command(**arguments)
+            with one_command(), blaming():
+                command(**arguments)
         except (InputError, MemoryError) as error:
+            interrupts.check()
             message = str(error) if isinstance(error, InputError) else "Out of memory. Use a smaller shape."
             print(f"Error: {printable(message)}", file=sys.stderr)
             raise typer.Exit(BAD_INPUT) from None
-        except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
-            raise typer.Exit(INTERRUPTED) from None
 
     return guarded
 

@@ -39,7 +39,7 @@ def plot(
 
     canvas.check_chart_path(out)
     own: dict[str, Any] = {"sweep": {"x": x, "y": y, "heatmap": heatmap}, "timeline": {"cores": cores}, "noc": {}}
-    ax = getattr(plot, kind)(files, **own.get(kind, {"labels": labels}))
+    ax = getattr(plot, kind)(_loaded(files), **own.get(kind, {"labels": labels}))
     if title is not None:
         ax.set_title(canvas.text(title, 200))
     canvas.save(ax, out)
@@ -57,8 +57,17 @@ def report(
     os.environ["MPLBACKEND"] = "agg"
     from perfsim._tools.charts.report import report
 
-    report(files, out, title=title, labels=labels)
+    report(_loaded(files), out, title=title, labels=labels)
     _done(out, json)
+
+
+def _loaded(files: list[str]) -> list[Any]:
+    from perfsim._tools.charts.runs import load
+
+    found = [load(file) for file in files]
+    for text in (text for own in found for text in getattr(own, "file_remarks", ())):
+        remark(text)
+    return found
 
 
 def _done(out: str, json: bool) -> None:

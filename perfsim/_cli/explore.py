@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from hwspecs.support.errors import InputError
 from hwspecs.support.files import write_text
-from kernels_ref.interface import load_kernel
+from kernels_ref.interface import guarding, load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Jobs, Json, KernelName, ProfileFile, Sets, Varies
-from perfsim._cli.output import progress_bar, show, show_json
+from perfsim._cli.output import progress_bar, remark, show, show_json
 from perfsim._results.result import to_json
 from perfsim._tools.tables import parse_settings
 
@@ -25,7 +26,9 @@ def sweep(
     out: Annotated[
         str | None, Option(metavar="FILE.csv", help="CSV or .jsonl; a stopped sweep resumes from it")
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Start afresh, whatever the file holds")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Start afresh; what the file held besides is kept as FILE.bak")
+    ] = False,
     jobs: Jobs = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster")] = None,
     profile: ProfileFile = None,
@@ -52,12 +55,17 @@ def sweep(
             exact=exact,
             progress=progress,
         )
+    refused = [row["error"] for row in rows if row["error_kind"] == "refused"]
     if json:
         show_json(list(rows))
-        return
-    refused = [row["error"] for row in rows if row["error"]]
-    summary = f"{len(rows):,} points, {len(refused):,} refused" + (f"; saved in {out}." if out else ".")
-    show(rows.table(), summary + (f"\nThe first refusal: {refused[0]}" if refused else ""))
+        if summary := rows.summary():
+            remark(summary)
+    else:
+        tally = f"{len(rows):,} points, {len(refused):,} refused" + (f"; saved in {out}." if out else ".")
+        show(rows.table(), rows.summary(), tally + (f"\nThe first refusal: {refused[0]}" if refused else ""))
+    slips = [row[name] for row in rows for name in ("error", "baseline_error") if row.get(f"{name}_kind") == "kernel"]
+    if slips:
+        raise InputError(f"{slips[0]}\nThe kernel failed in {len(slips):,} of the sweep's runs. The others are done.")
 
 
 @options.with_workload()
@@ -79,11 +87,12 @@ def tune(
     json: Json = False,
 ) -> None:
     """Find the fastest configs. Keys given with --set stay fixed; with --vary, one config serves all those shapes."""
+    from perfsim._tools.explore.caveats import Caveats, label
     from perfsim._tools.explore.tune import tune
 
     found = load_kernel(kernel)
     options.check_result_path(out)
-    with progress_bar("Tuning") as progress:
+    with progress_bar("Tuning") as progress, guarding(found):
         best = tune(
             found,
             options.chip(hardware, found.home, chip_sets),
@@ -101,10 +110,11 @@ def tune(
         write_text(out, to_json(listed) + "\n")
     if json:
         show_json(listed)
+        remark(best.summary())
     else:
         first = best.best
         show(
-            f"{first.kernel} on {first.hardware} ({first.basis})",
+            f"{first.kernel} on {first.hardware} ({label(map(Caveats.of_result, best))})",
             best.table(),
             f"{best.summary()}\nIn the best: {first.why}",
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from perfsim._results.display import Table, printable
 from perfsim._results.result import to_json
+from perfsim._tools import interrupts
 
 _QUIET_S = 1.0
 _LINE_EVERY_S = 5.0
@@ -48,6 +49,7 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
     def advance(done: int, total: int) -> None:
         nonlocal due
+        interrupts.check()
         if time.monotonic() < due:
             return
         if not sys.stderr.isatty():
@@ -66,6 +68,7 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
     try:
         yield advance
+        interrupts.check()
     finally:
         for bar in bars:
             bar.stop()

@@ -7,7 +7,7 @@ from typer import Option
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import check_writable
 from kernels_ref.interface import execute as compute
-from kernels_ref.interface import is_built_in, load_kernel, write_arrays
+from kernels_ref.interface import guarding, is_built_in, load_kernel, write_arrays
 from kernels_ref.problems.workload import parse_lengths
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
@@ -44,12 +44,11 @@ def run(
     found = load_kernel(kernel)
     chip = options.chip(hardware, found.home, chip_sets)
     options.check_result_path(out)
-    if out is not None and out == trace:
-        raise InputError(f"--out and --trace are both {out}. Give each a file of its own.")
+    check_writable(out, trace)
     if trace_cores and not (trace or timeline):
         raise InputError("--trace-cores chooses the cores of a timeline. Add --trace FILE.json.")
     cores = parse_lengths(trace_cores.replace(",", "|") + "|" + trace_cores.split(",")[0]) if trace_cores else None
-    with progress_bar("Simulating") as progress:
+    with progress_bar("Simulating") as progress, guarding(found):
         result = simulate(
             found,
             chip,
@@ -99,8 +98,7 @@ def execute(
 ) -> None:
     """Run a kernel's numbers on the CPU, with the tiles that it would use on the chip."""
     found = load_kernel(kernel)
-    for path in filter(None, (out, save_inputs)):
-        check_writable(path)
+    check_writable(out, save_inputs)
     fields = read_case(found, workload).fields()
     chip = options.chip(hardware, found.home, chip_sets) if hardware or chip_sets else None
     config = parse_settings(sets or ())
@@ -115,13 +113,25 @@ def execute(
     if json:
         about = {"schema": 1, "kernel": done.kernel, "hardware": done.hardware, "backend": done.backend}
         about |= {"workload": shapes, "config": done.config, "output_shape": list(done.output.shape)}
-        show_json(about | {"wall_time_s": done.seconds, "flops": done.flops, "gflops": gflops, "check": verdict})
+        show_json(
+            about
+            | {
+                "wall_time_s": done.seconds,
+                "flops": done.flops,
+                "gflops": gflops,
+                "check": verdict,
+                "notes": done.notes,
+            }
+        )
+        for note in done.notes:
+            remark(note)
     else:
         rows = [
             ("workload", display.describe_workload(shapes)),
             ("config", f"{display.format_settings(done.config)} (as on {done.hardware})"),
             ("output", f"{list(done.output.shape)}" + (f", saved in {out}" if out else "")),
             *([("check", display.describe_check(verdict))] if verdict else []),
+            *(("note", note) for note in done.notes),
         ]
         wall = display.format_time(1e6 * done.seconds)
         show(

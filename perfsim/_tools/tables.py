@@ -22,6 +22,10 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+", re.ASCII) for mark in ",."}
 
 
+class _Bare(str):
+    """A cell that looks like a formula, and had no apostrophe before it in its file."""
+
+
 class Row(NamedTuple):
     """`number` is the row's in a spreadsheet. `fault` says why its cells cannot be trusted."""
 
@@ -37,6 +41,10 @@ class Sheet:
     columns: list[str]
     rows: list[Row]
     delimiter: str
+    titles: dict[str, str]
+    """Each column's title as it was written."""
+    preamble: str
+    """The lines above the header."""
 
     def decimal_mark(self, columns: Iterable[str]) -> str:
         """The mark that some numeric columns use for decimals, or nothing if they do not show it."""
@@ -76,7 +84,8 @@ def read_sheet(path: FilePath, known: Collection[str]) -> Sheet:
     return parse_sheet(path, read_text(path, MAX_TABLE_BYTES), known)
 
 
-def parse_sheet(path: FilePath, text: str, known: Collection[str]) -> Sheet:
+def parse_sheet(path: FilePath, text: str, known: Collection[str], ours: bool = False) -> Sheet:
+    """In a table that is `ours`, what only resembles a known column is its user's own, and comments stay as rows."""
     if not text.strip():
         raise InputError(f"{path} is empty.")
     scores = [
@@ -89,12 +98,13 @@ def parse_sheet(path: FilePath, text: str, known: Collection[str]) -> Sheet:
     if not found:
         names = ", ".join(list(known)[:8])
         raise InputError(f"{path} has no header in its first {_TITLE_ROWS} rows. Name the columns: {names}, ...")
-    records = _records(path, text.split("\n", -skipped)[-1], delimiter, -skipped)
+    *above, rest = text.split("\n", -skipped)
+    records = _records(path, rest, delimiter, -skipped)
     header = next(iter(records))[1]
-    columns = _columns(path, header, known)
+    columns = _columns(path, header, known, ours)
     rows = []
     for number, cells in records[1:]:
-        if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+        if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:]) and not ours):
             continue
         fault = ""
         if any(cells[len(columns) :]):
@@ -104,7 +114,11 @@ def parse_sheet(path: FilePath, text: str, known: Collection[str]) -> Sheet:
         named = zip(columns, [*cells, *[""] * (len(columns) - len(cells))], strict=False)
         rows.append(Row(number, {name: _unguarded(cell) for name, cell in named}, fault))
     used = [n for n, title in zip(columns, header, strict=True) if title or any(row.cells[n] for row in rows)]
-    return Sheet(used, [row._replace(cells={name: row.cells[name] for name in used}) for row in rows], delimiter)
+    if used != columns:
+        rows = [row._replace(cells={name: row.cells[name] for name in used}) for row in rows]
+    titles = {name: _unguarded(title) for name, title in zip(columns, header, strict=True) if name in used}
+    preamble = "".join(f"{line}\n" for line in above if not line.lower().startswith("sep="))
+    return Sheet(used, rows, delimiter, titles, preamble)
 
 
 def _records(path: FilePath, text: str, delimiter: str, skipped: int) -> list[tuple[int, list[str]]]:
@@ -130,18 +144,22 @@ def _column(title: str, known: Collection[str]) -> str:
     return name if name in known else title.strip()
 
 
-def _columns(path: FilePath, header: list[str], known: Collection[str]) -> list[str]:
+def _columns(path: FilePath, header: list[str], known: Collection[str], ours: bool) -> list[str]:
     columns: list[str] = []
     for place, title in enumerate(header, 1):
         name = _column(title, known)
-        if name in columns and name in known:
+        if ours and name in header:
+            name = title
+        if name in columns and name in known and not ours:
             raise InputError(f"{path} has two columns for '{name}'. Keep one.")
         columns.append(f"{name} (column {place})".strip() if not name or name in columns else _unguarded(name))
     return columns
 
 
 def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
+    if cell.startswith("'") and _FORMULA.match(cell[1:]):
+        return cell[1:]
+    return _Bare(cell) if _FORMULA.match(cell) else cell
 
 
 def cell_text(value: Any) -> str:
@@ -154,12 +172,20 @@ def cell_text(value: Any) -> str:
     return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
-    buffer = io.StringIO()
+def csv_text(
+    columns: Sequence[str],
+    rows: Iterable[Mapping[str, Any]],
+    header: bool | Sequence[str] = True,
+    theirs: Collection[str] = (),
+) -> str:
+    """`header` may give the columns other titles. Cells in `theirs` go back to their file as they were read from it."""
+    buffer, theirs = io.StringIO(), set(theirs)
     writer = csv.writer(buffer, lineterminator="\n")
     if header:
-        writer.writerow(map(cell_text, columns))
-    writer.writerows([cell_text(row.get(column)) for column in columns] for row in rows)
+        writer.writerow(map(cell_text, columns if header is True else header))
+    for row in rows:
+        cells = ((column, row.get(column)) for column in columns)
+        writer.writerow([cell if type(cell) is _Bare and name in theirs else cell_text(cell) for name, cell in cells])
     return buffer.getvalue()
 
 

@@ -5,12 +5,15 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hwspecs.support.errors import InputError
+from hwspecs.support.ledger import files_read, note_input
+from perfsim._tools import interrupts
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
@@ -39,26 +42,35 @@ def pool(workers: int, set_up: Callable[[], None] | None = None) -> Iterator[Any
 
     loky replaces a worker that has grown large, so whatever one must keep comes from `set_up`, which each runs first.
     """
+    from multiprocessing import resource_tracker
+
     import loky
 
     # It takes that for a leak, but one large call is enough, and no work is lost.
     warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
     single_threaded = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    executor = loky.ProcessPoolExecutor(
-        workers, initializer=_start, initargs=(os.getpid(), set_up), env=single_threaded
-    )
-    # Workers inherit that it is ignored, so Ctrl-C cannot reach one that is still starting.
-    with _interrupts_held():
-        executor.submit(int)
+    if os.name == "posix":
+        resource_tracker.ensure_running()  # starting it would undo the hold below
+    with interrupts.held():
+        executor = loky.ProcessPoolExecutor(
+            workers, initializer=_start, initargs=(os.getpid(), set_up), env=single_threaded
+        )
     try:
+        with interrupts.held():  # Ctrl-C must not reach a worker that is still starting
+            executor.submit(int)
         yield executor
     except BrokenExecutor:
-        raise InputError("A worker process died, perhaps out of memory. Run it again with fewer jobs.") from None
+        raise InputError(
+            "A worker process died, perhaps out of memory, or ended by a kernel's code. Run it again with --jobs 1."
+        ) from None
     finally:
-        executor.shutdown(wait=True, kill_workers=True)
+        with interrupts.held():
+            executor.shutdown(wait=True, kill_workers=True)
 
 
-def each(work: Callable[[Job], Answer], tasks: Sequence[Job], jobs: int | None = None) -> Iterator[tuple[int, Answer]]:
+def each(
+    work: Callable[[Job], Answer], tasks: Sequence[Job], jobs: int | None = None
+) -> Generator[tuple[int, Answer], None, None]:
     """Yield each task's index and answer as it finishes."""
     workers, done, spent = job_count(jobs), 0, 0.0
     while done < len(tasks):
@@ -67,6 +79,7 @@ def each(work: Callable[[Job], Answer], tasks: Sequence[Job], jobs: int | None =
             break
         start = time.perf_counter()
         answer = work(tasks[done])
+        interrupts.check()
         spent += time.perf_counter() - start
         yield done, answer
         done += 1
@@ -75,33 +88,25 @@ def each(work: Callable[[Job], Answer], tasks: Sequence[Job], jobs: int | None =
 
     workers, size = min(workers, len(tasks) - done), 1
     with pool(workers) as executor:
-        running: dict[Future[tuple[list[Answer], float]], int] = {}
+        running: dict[Future[tuple[list[Answer], float, set[Path]]], int] = {}
         while running or done < len(tasks):
             while done < len(tasks) and len(running) < 2 * workers:
                 batch = tasks[done : done + max(1, min(size, (len(tasks) - done) // (4 * workers)))]
                 running[executor.submit(_batch, work, batch)] = done
                 done += len(batch)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                answers, seconds = future.result()
+                answers, seconds, inputs = future.result()
+                interrupts.check()
+                for file in inputs:
+                    note_input(file)
                 size = min(2 * size, int(_BATCH_S * len(answers) / max(seconds, 1e-6)) + 1)
                 yield from enumerate(answers, running.pop(future))
 
 
-def _batch(work: Callable[[Job], Answer], tasks: Sequence[Job]) -> tuple[list[Answer], float]:
+def _batch(work: Callable[[Job], Answer], tasks: Sequence[Job]) -> tuple[list[Answer], float, set[Path]]:
     start = time.perf_counter()
-    return [work(task) for task in tasks], time.perf_counter() - start
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with files_read() as inputs:
+        return [work(task) for task in tasks], time.perf_counter() - start, inputs
 
 
 def _start(parent: int, set_up: Callable[[], None] | None) -> None:

@@ -64,6 +64,18 @@ def test_letter_case_does_not_split_a_suite(tmp_path):
     assert [case.suite for case in read_cases(path).rows] == ["flash on h100", "flash on h100", "Mine.py on h100"]
 
 
+def test_nor_does_any_other_spelling_across_tables(tmp_path):
+    (tmp_path / "a.csv").write_text("suite,kernel,hardware\nMy Decode,flash,h100\n,tt-decode,n150\n")
+    (tmp_path / "b.csv").write_text("suite,kernel,hardware\nMY  decode,flash,h100\n,TT_decode,wormhole-n150\n")
+    suites = [case.suite for case in read_cases([tmp_path / "a.csv", tmp_path / "b.csv"]).rows]
+    assert suites == ["My Decode", "tt-decode on n150"] * 2
+
+
+def test_a_totals_row_is_not_a_case(tmp_path):
+    (path := tmp_path / "cases.csv").write_text("name,seq_kv,time_us\na,64,5\nb,64,6\nTotal,128,11\n")
+    assert ["total" in case.fault for case in read_cases(path, "flash").rows] == [False, False, True]
+
+
 def test_an_unclosed_quote_is_refused(tmp_path):
     with pytest.raises(perfsim.InputError, match="row 2: a quote is never closed"):
         outcome(b'kernel,seq_kv,notes\nflash,64,"oops\nflash,128,fine\n', tmp_path)

@@ -71,7 +71,8 @@ class Core:
             self._values.send(peer._rank, [tile._value for tile in tiles])  # type: ignore[union-attr]
         size = sum(tile._bytes() for tile in tiles)
         if peers:
-            self._record(Message(True, tuple(peer._slot for peer in peers), size, caller(), room), tiles)
+            slots, shapes = tuple(peer._slot for peer in peers), tuple(tile.shape for tile in tiles)
+            self._record(Message(True, slots, size, caller(), room, shapes), tiles)
 
     def receive(self, sender: Peer, *like: Tile | View) -> tuple[Tile, ...]:
         """Wait for a peer's next message, whose tiles have the shapes and formats of `like`."""
@@ -84,7 +85,7 @@ class Core:
             for part, value in zip(like, values, strict=True)
         )
         size = sum(tile._bytes() for tile in tiles)
-        self._record(Message(False, (peer._slot,), size, caller()), (), tiles)
+        self._record(Message(False, (peer._slot,), size, caller(), 0, tuple(tile.shape for tile in tiles)), (), tiles)
         return tiles
 
     def like(self, rows: int, width: int, format: str) -> Tile:

@@ -44,6 +44,7 @@ class Message:
     bytes: int
     line: str = field(default="", compare=False)
     room: int = 0
+    shapes: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,10 @@
 """Recording a task: its body's operations, with the arguments left as numbered slots."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from types import CoroutineType, GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,6 +17,7 @@ from kernels_ref._frontends.tiles.recorder import Enough, Recorder, actions, exp
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.work import Task
 from kernels_ref.ir.errors import KernelError, blamed
+from kernels_ref.ir.errors import source_of as source_of
 
 MAX_UNROLLED_OPS = 3_000_000
 
@@ -154,20 +156,19 @@ def run_body(task: Task, recorder: Recorder | None, values: Values | None, seale
     arguments = {name: _numbered(value, slots, sealed) for name, value in task.arguments.items()}
     try:
         with np.errstate(all="ignore"):  # NaN and infinity are results, and --check compares them
-            task.body(Core(recorder, values), **arguments)
-    except Exception as error:
+            returned = task.body(Core(recorder, values), **arguments)
+    except (Exception, SystemExit) as error:
         if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
             raise KernelError(f"{source_of(task.body)}: {error}. Match the Task's arguments to the body's.") from None
         raise blamed(error) from error
+    if isinstance(returned, GeneratorType | CoroutineType):
+        returned.close()
+        raise KernelError(
+            f"{source_of(task.body)}: a body with `yield` or `async` never runs. Make it a plain function."
+        )
     if recorder:
         recorder.finish()
     return slots
-
-
-def source_of(function: Callable[..., Any]) -> str:
-    """The file and line where a function is defined."""
-    code = getattr(function, "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
 def _signature(values: Sequence[Any], slots: list[Any], masks: list[Mask]) -> tuple[object, ...]:

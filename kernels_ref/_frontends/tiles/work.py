@@ -13,7 +13,7 @@ from kernels_ref.ir.formats import Array
 
 MAX_ITEMS = 2**23
 
-Body = Callable[..., None]
+Body = Callable[..., object]
 
 
 class Task:

@@ -1,11 +1,15 @@
 """Tables of measured cases."""
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hwspecs.interface import load_chip
 from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import FilePath, beside
 from kernels_ref.problems.workload import RELATIVE_LENGTHS, Workload
@@ -19,6 +23,7 @@ _FIELDS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
 _KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *PREDICTED)
 _DECIMAL = ("time_us", "scale", "softcap")
 _TEXT = ("dtype", "kv_dtype", "layout", "cache", "timing", "model")
+_TOTALS = re.compile(r"(grand |sub-?)?totals?:?|(sum|mean|average|median):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,23 @@ def read_cases(tables: Tables, kernel: str | None = None, hardware: str | None =
         columns |= dict.fromkeys(column for column in sheet.columns if column not in PREDICTED)
         mark = sheet.decimal_mark(_DECIMAL)
         rows += [_case(Path(path), row, sheet, mark, kernel, hardware) for row in sheet.rows]
-    return Cases(list(columns), rows)
+    spellings: dict[str, str] = {}
+    return Cases(list(columns), [replace(row, suite=spellings.setdefault(_suite_key(row), row.suite)) for row in rows])
+
+
+def _suite_key(row: Measured) -> str:
+    """The same for every spelling of a suite. The first spelling names it."""
+    if row.cells.get("suite"):
+        return " ".join(row.suite.casefold().split())
+    kernel = row.kernel if ".py" in row.kernel else row.kernel.lower().replace("_", "-")
+    return f"{kernel} on {_chip_key(row.hardware or 'its home chip')}"
+
+
+@cache
+def _chip_key(name: str) -> str:
+    with suppress(InputError):
+        return name if Path(name).suffix or "/" in name else load_chip(name).name
+    return name.lower()
 
 
 def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, hardware: str | None) -> Measured:
@@ -81,6 +102,10 @@ def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, har
     except InputError as error:
         faults.append(str(error))
     kernel, hardware = cells.get("kernel") or kernel or "", cells.get("hardware") or hardware
+    if _TOTALS.fullmatch(first := cells.get("kernel") or next(filter(None, row.cells.values()), "")):
+        faults.insert(
+            0, f"it has {shown(first)} and no kernel, so it is taken for a total. Remove it, or name its kernel."
+        )
     if not kernel:
         faults.append("its kernel is empty. Name one.")
     suite = cells.get("suite") or f"{_label(kernel)} on {_label(hardware or 'its home chip')}"

@@ -1,11 +1,13 @@
 """What all charts share: colours, plain-text labels, and saving."""
 
 import io
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
@@ -13,6 +15,7 @@ from matplotlib.ticker import FuncFormatter
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_writable, writing
 from perfsim._results.display import printable
+from perfsim._tools.explore.caveats import Caveats, label, remarks
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#555555")
@@ -20,6 +23,11 @@ MARKERS = "osD^vPX*<>h"
 GREY = "#BBBBBB"
 SUFFIXES = (".png", ".svg", ".pdf")
 PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
+_MOST_REMARKS = 8
+_MOST_OWNERS = 3
+_CAPTION_POINTS = 7
+_LETTERS_AN_INCH = 13
+_OURS = "perfsim"
 
 
 def axes(ax: Axes | None, width: float = 8.5, height: float = 4.8) -> Axes:
@@ -28,6 +36,7 @@ def axes(ax: Axes | None, width: float = 8.5, height: float = 4.8) -> Axes:
         from matplotlib import pyplot
 
         ax = pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+        ax.figure.set_gid(_OURS)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
     return ax
@@ -56,6 +65,47 @@ def legend(ax: Axes, handles: Sequence[Any] | None = None, title: str | None = N
         title=title,
         title_fontsize=8,
         alignment="left",
+    )
+
+
+def named(name: object, runs: Iterable[Caveats], most: int = 70) -> str:
+    """A label for some runs, with what they rest on."""
+    basis = label(runs)
+    return text(name, most) + (f" ({text(basis)})" if basis else "")
+
+
+def caption(
+    ax: Axes, runs: Iterable[tuple[str, Caveats]], more: Sequence[str] = (), under: Artist | None = None
+) -> None:
+    """The basis and notes of the runs, below the chart. Each comes with a name, for the notes that not all have."""
+    found = [(name, run) for name, run in runs if run.basis]
+    owners: dict[str, dict[str, None]] = {}
+    for name, run in found:
+        for remark in run.remarks:
+            owners.setdefault(remark, {})[name] = None
+    everyone, listed = {name for name, _ in found}, remarks(run for _, run in found)
+    lines = ["Basis: " + "; ".join(dict.fromkeys(label([run]) for _, run in found)) + "."] if found else []
+    for remark in listed[:_MOST_REMARKS]:
+        names = list(owners[remark])
+        who = "; ".join(names[:_MOST_OWNERS]) + f" and {len(names) - _MOST_OWNERS} more" * (len(names) > _MOST_OWNERS)
+        lines.append(remark if len(names) == len(everyone) else f"[{who}] {remark}")
+    if len(listed) > _MOST_REMARKS:
+        lines.append(f"{len(listed) - _MOST_REMARKS:,} more notes are in the saved results or the sweep's file.")
+    figure = ax.figure
+    width = max(40, int(_LETTERS_AN_INCH * ax.get_position().width * figure.bbox.width / figure.dpi))
+    wrapped = [part for line in (*lines, *more) for part in textwrap.wrap(line, width, max_lines=6, placeholder=" ...")]
+    if isinstance(figure, Figure) and figure.get_gid() == _OURS:
+        figure.set_figheight(figure.get_figheight() + 1.25 * _CAPTION_POINTS * len(wrapped) / 72)
+    ax.annotate(
+        "\n".join(text(line, 1000) for line in wrapped),
+        (0, 0),
+        (0, -8),
+        xycoords=("axes fraction", under or ax.xaxis.label),
+        textcoords="offset points",
+        va="top",
+        fontsize=_CAPTION_POINTS,
+        color=COLOURS[-1],
+        annotation_clip=False,
     )
 
 

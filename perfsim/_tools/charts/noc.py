@@ -9,6 +9,7 @@ from matplotlib.colors import Normalize
 from hwspecs.support.errors import InputError
 from perfsim._tools.charts import canvas
 from perfsim._tools.charts.runs import Sources, one_result
+from perfsim._tools.explore.caveats import Caveats
 
 # The two networks run side by side.
 _OFFSET = {"reads": -0.09, "writes": 0.09}
@@ -47,5 +48,6 @@ def noc(result: Sources, *, ax: Axes | None = None) -> Axes:
     )
     ax.set(xlabel="x (router)", ylabel="y (router)", title=canvas.text(f"NoC load: {found.kernel} on {found.hardware}"))
     ax.figure.colorbar(scale, ax=ax, label="Link busy (% of the call); reads above and left of writes", shrink=0.85)
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, frameon=False, fontsize=8)
+    legend = ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, frameon=False, fontsize=8)
+    canvas.caption(ax, [("", Caveats.of_result(found))], under=legend)
     return ax

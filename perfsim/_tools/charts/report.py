@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_writable, write_text
+from hwspecs.support.ledger import one_command
 from perfsim._results.display import as_html
 from perfsim._results.result import Result
 from perfsim._tools.charts.canvas import picture
@@ -18,7 +19,7 @@ from perfsim._tools.charts.runs import Sources, gather
 from perfsim._tools.charts.sweep import sweep
 from perfsim._tools.charts.timeline import timeline
 from perfsim._tools.charts.traffic import traffic
-from perfsim._tools.explore.rows import Sweep
+from perfsim._tools.explore.rows import Sweep, paragraphs
 
 _MOST_TIMELINES = 3
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -34,6 +35,7 @@ img { max-width: 100%; margin: .5rem 0 }
 """
 
 
+@one_command()
 def report(
     results: Sources, out: FilePath, *, title: str = "perfsim report", labels: Sequence[str] | None = None
 ) -> None:
@@ -50,7 +52,12 @@ def report(
             parts.append(_chart("timeline", partial(timeline, result)))
             parts += [_chart("NoC load", partial(noc, result))] if result.noc else []
     if rows := Sweep(entry for entry in entries if isinstance(entry, dict)):
-        parts += ["<h2>Sweep</h2>", _chart("sweep", partial(sweep, rows)), rows.table().html()]
+        parts += [
+            "<h2>Sweep</h2>",
+            _chart("sweep", partial(sweep, rows)),
+            rows.table().html(),
+            paragraphs(rows.summary()),
+        ]
     parts += ["<h2>Roofline</h2>", _chart("roofline", partial(roofline, entries, labels=labels))]
     parts += ["<h2>Traffic</h2>", _chart("traffic", partial(traffic, entries, labels=labels))]
     head = (

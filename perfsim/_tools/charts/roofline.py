@@ -40,14 +40,16 @@ def roofline(results: Sources, *, ax: Axes | None = None, labels: Sequence[str] 
     for number, (name, own) in enumerate(series.items()):
         shade = canvas.colour(list(roofs).index(_roof(own[0])) if len(roofs) > 1 else number)
         marker = canvas.MARKERS[number % len(canvas.MARKERS)]
+        label = canvas.named(name, (run.caveats for run in own))
         x_values, y_values = [_intensity(run) for run in own], [run.tflops for run in own]
-        ax.plot(x_values, y_values, marker, color=shade, markersize=8, markeredgecolor="white", label=canvas.text(name))
+        ax.plot(x_values, y_values, marker, color=shade, markersize=8, markeredgecolor="white", label=label)
     ax.set(xscale="log", yscale="log", xlim=(low, high), title="Roofline")
     ax.set(xlabel="Intensity (useful FLOPs per counted DRAM byte)", ylabel="Predicted rate (TFLOP/s)")
     ax.xaxis.set_major_formatter(canvas.PLAIN_NUMBERS)
     ax.yaxis.set_major_formatter(canvas.PLAIN_NUMBERS)
     ax.grid(alpha=0.3)
     canvas.legend(ax)
+    canvas.caption(ax, ((name, run.caveats) for name, own in series.items() for run in own))
     return ax
 
 

@@ -10,7 +10,9 @@ from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import FilePath
 from perfsim._results.display import format_value
 from perfsim._results.result import Result, load_results
-from perfsim._tools.explore.rows import Row, Sweep
+from perfsim._tools.explore.caveats import Caveats
+from perfsim._tools.explore.rows import Sweep
+from perfsim._tools.explore.saved import Row
 
 Source = Result | Sweep | Row | FilePath
 Sources = Source | Iterable[Source]
@@ -29,6 +31,11 @@ class Run:
     bandwidth: dict[str, float]
     bytes: dict[str, dict[str, float]]
     compulsory: float
+    caveats: Caveats
+
+
+def load(path: FilePath) -> list[Result] | Sweep:
+    return load_results(path) if Path(path).suffix.lower() == ".json" else Sweep.load(path)
 
 
 def gather(sources: Sources) -> list[Result | Row]:
@@ -36,7 +43,7 @@ def gather(sources: Sources) -> list[Result | Row]:
     if isinstance(sources, Result | dict):
         return [sources]
     if isinstance(sources, str | os.PathLike):
-        return [*load_results(sources)] if Path(sources).suffix.lower() == ".json" else [*Sweep.load(sources)]
+        return [*load(sources)]
     if not isinstance(sources, Iterable):
         raise InputError(f"Cannot draw {shown(sources)}. Give results, a sweep, or their files.")
     return [entry for source in sources for entry in gather(source)]
@@ -88,7 +95,16 @@ def _of_result(result: Result) -> Run:
     settings = {"kernel": result.kernel, "hardware": result.hardware} | result.replay.config
     settings |= result.workload | result.config | {"cache": result.cache}
     ceilings, compulsory = result.ceilings, sum(result.compulsory_bytes.values())
-    return Run(settings, result.tflops, result.flops, ceilings.tflops, ceilings.bandwidth, sizes, compulsory)
+    return Run(
+        settings,
+        result.tflops,
+        result.flops,
+        ceilings.tflops,
+        ceilings.bandwidth,
+        sizes,
+        compulsory,
+        Caveats.of_result(result),
+    )
 
 
 def _of_row(row: Row) -> Run:
@@ -105,4 +121,6 @@ def _of_row(row: Row) -> Run:
         ]
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"A row of the sweep has lost a column or a number ({error}). Run the sweep again.") from None
-    return Run(settings, numbers[0], numbers[1], numbers[2], {"dram": numbers[3]}, sizes, numbers[4])
+    return Run(
+        settings, numbers[0], numbers[1], numbers[2], {"dram": numbers[3]}, sizes, numbers[4], Caveats.of_row(row)
+    )

@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
+from matplotlib.patches import Rectangle
 
 from hwspecs.support.errors import InputError, unknown
 from perfsim._results.display import format_value
 from perfsim._tools.charts import canvas
 from perfsim._tools.charts.runs import Sources, describe, gather
+from perfsim._tools.explore.caveats import Caveats
 from perfsim._tools.explore.rows import Sweep
+from perfsim._tools.explore.saved import Row
 
 _MOST_LINES = 16
 _MOST_TICKS = 12
 _MOST_WRITTEN_CELLS = 150
+_RING: dict[str, Any] = {"linestyle": "", "marker": "o", "markersize": 13, "fillstyle": "none", "color": "black"}
 _TITLES = {"time_us": "Time (us)", "tflops": "Rate (TFLOP/s)", "tokens_per_s": "Rate (tokens/s)"}
 _TITLES |= {"speedup": "Speed-up over the baseline (x)", "floor_us": "Roofline floor (us)"}
 _UNITS = dict.fromkeys(("seq_q", "seq_kv", "shared_prefix", "own_tokens", "window", "page_size"), "tokens")
@@ -46,8 +50,18 @@ def sweep(
         if not others:
             raise InputError("A heat map needs two varied keys, and this sweep has one. Draw it as lines.")
         side = heatmap if isinstance(heatmap, str) else max(others, key=lambda key: len(_levels(table, key)))
-        return _heat_map(canvas.axes(ax), table, x, side, y, [key for key in others if key != side])
-    return _lines(canvas.axes(ax), table, x, y, others)
+        ax = _heat_map(canvas.axes(ax), table, x, side, y, [key for key in others if key != side])
+    else:
+        ax = _lines(canvas.axes(ax), table, x, y, others)
+    canvas.caption(
+        ax, ((describe(row, varied), run) for row in table for run in _rests_on(row, y)), table.idle_remarks()
+    )
+    return ax
+
+
+def _rests_on(row: Row, y: str) -> list[Caveats]:
+    """A speed-up rests on two runs."""
+    return [Caveats.of_row(row, prefix) for prefix in ("", "baseline_")[: 1 + (y == "speedup")]]
 
 
 def _lines(ax: Axes, table: Sweep, x: str, y: str, others: list[str]) -> Axes:
@@ -55,9 +69,11 @@ def _lines(ax: Axes, table: Sweep, x: str, y: str, others: list[str]) -> Axes:
     numeric = all(type(level) in (int, float) for level in levels)
     place = {level: level if numeric else number for number, level in enumerate(levels)}
     series: dict[str, dict[Any, Any]] = {}
+    runs: dict[str, dict[Any, list[Caveats]]] = {}
     for row in table:
-        series.setdefault(describe(row, others), {})[row.get(x)] = row.get(y)
-    refusals = 0
+        series.setdefault(name := describe(row, others), {})[row.get(x)] = row.get(y)
+        runs.setdefault(name, {})[row.get(x)] = _rests_on(row, y)
+    refusals, what_ifs = 0, False
     for number, (name, values) in enumerate(series.items()):
         own = [level for level in levels if level in values]
         heights = [math.nan if values[level] is None else values[level] for level in own]
@@ -67,14 +83,19 @@ def _lines(ax: Axes, table: Sweep, x: str, y: str, others: list[str]) -> Axes:
             heights,
             style,
             color=canvas.colour(number),
-            label=canvas.text(name) or None,
+            label=canvas.named(name, (run for level in own for run in runs[name][level])) if name else None,
         )
+        if marked := [level for level in own if values[level] and any(run.what_if for run in runs[name][level])]:
+            ax.plot([place[level] for level in marked], [values[level] for level in marked], **_RING)
+            what_ifs = True
         if refused := [place[level] for level in own if values[level] is None]:
             top = [0.98 - 0.03 * refusals] * len(refused)
             ax.plot(
                 refused, top, "x", color=canvas.colour(number), transform=ax.get_xaxis_transform(), markeredgewidth=2
             )
             refusals += 1
+    if what_ifs:
+        ax.plot([], [], **_RING, label="what-if")
     if refusals:
         ax.plot([], [], "x", color="black", markeredgewidth=2, label="refused")
     if numeric and _wide(levels, 8):
@@ -98,13 +119,13 @@ def _heat_map(ax: Axes, table: Sweep, x: str, side: str, y: str, folded: list[st
     across, down = _levels(table, x), _levels(table, side)
     larger_is_better = y in ("tflops", "tokens_per_s", "speedup")
     cells = np.full((len(down), len(across)), np.nan)
-    refused = set()
+    refused, what_if = set(), np.zeros(cells.shape, bool)
     for row in table:
         at = down.index(row.get(side)), across.index(row.get(x))
         if row.get(y) is None:
             refused.add(at)
-        else:
-            cells[at] = (np.fmax if larger_is_better else np.fmin)(cells[at], row[y])
+        elif (np.fmax if larger_is_better else np.fmin)(cells[at], row[y]) == row[y]:
+            cells[at], what_if[at] = row[y], any(run.what_if for run in _rests_on(row, y))
     scale = LogNorm() if _wide(table.column(y), 30) else Normalize()
     image = ax.imshow(cells, cmap="cividis", norm=scale, aspect="auto", origin="lower")
     for (i, j), value in np.ndenumerate(cells):
@@ -121,10 +142,13 @@ def _heat_map(ax: Axes, table: Sweep, x: str, side: str, y: str, folded: list[st
                 color=shade,
                 fontsize=8,
             )
+    for i, j in np.argwhere(what_if).tolist():
+        ax.add_patch(Rectangle((j - 0.5, i - 0.5), 1, 1, fill=False, hatch="//", color=canvas.COLOURS[5], linewidth=0))
     steps = [-(-len(own) // _MOST_TICKS) for own in (across, down)]
     _ticks(ax, list(range(0, len(across), steps[0])), across[:: steps[0]])
     ax.set_yticks(range(0, len(down), steps[1]), [canvas.text(_short(level), 24) for level in down[:: steps[1]]])
     notes = [f"best over {', '.join(folded)}"] * bool(folded) + ["x: refused"] * bool(np.isnan(cells).any())
+    notes += ["hatched: what-if"] * bool(what_if.any())
     ax.set(xlabel=_title(x), ylabel=_title(side), title=_heading(table) + (f" ({'; '.join(notes)})" if notes else ""))
     ax.figure.colorbar(image, ax=ax, label=_title(y))
     return ax

@@ -9,6 +9,7 @@ from hwspecs.support.errors import InputError
 from perfsim._pipeline import timeline_of
 from perfsim._tools.charts import canvas
 from perfsim._tools.charts.runs import Sources, one_result
+from perfsim._tools.explore.caveats import Caveats
 
 _KINDS = {
     "matrix": (canvas.COLOURS[0], "matrix unit"),
@@ -66,4 +67,5 @@ def timeline(result: Sources, *, ax: Axes | None = None, cores: int = 16) -> Axe
     part += f", first {last:,.0f} of {found.time_us:,.0f} us" if "stops" in trace.note else ""
     ax.set_title(canvas.text(f"{found.kernel} on {found.hardware}{part}", 90))
     canvas.legend(ax, keys)
+    canvas.caption(ax, [("", Caveats.of_result(found))])
     return ax

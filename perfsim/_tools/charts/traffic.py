@@ -29,9 +29,16 @@ def traffic(results: Sources, *, ax: Axes | None = None, labels: Sequence[str] |
     unit = 1024**power
     tensors = list(dict.fromkeys(name for run in found for own in run.bytes.values() for name in own if own[name]))
     ticks, names, y = [], [], 0.0
-    for run, label in zip(found, runs.labels(found, labels), strict=True):
+    named = list(zip(found, runs.labels(found, labels), strict=True))
+    for run, label in named:
         ax.annotate(
-            canvas.text(label), (0, y + 0.1), (3, 0), textcoords="offset points", va="center", fontsize=9, weight="bold"
+            canvas.named(label, [run.caveats]),
+            (0, y + 0.1),
+            (3, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=9,
+            weight="bold",
         )
         top = y + 0.55
         for level, own in run.bytes.items():
@@ -53,4 +60,5 @@ def traffic(results: Sources, *, ax: Axes | None = None, labels: Sequence[str] |
     ax.set_xlabel(f"Bytes read and written ({('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]})")
     keys = [Patch(color=canvas.colour(number), label=canvas.text(name)) for number, name in enumerate(tensors)]
     canvas.legend(ax, [*keys, Line2D([], [], color="black", linestyle="--", label="compulsory minimum")])
+    canvas.caption(ax, ((label, run.caveats) for run, label in named))
     return ax

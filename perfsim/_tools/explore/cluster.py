@@ -1,6 +1,6 @@
 """Spreading work over an existing Dask cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from hwspecs.support.errors import InputError
@@ -11,7 +11,9 @@ _WORKERS_S = 60
 _BATCHES = 400
 
 
-def each(work: Callable[[Job], Answer], tasks: Sequence[Job], scheduler: str) -> Iterator[tuple[int, Answer]]:
+def each(
+    work: Callable[[Job], Answer], tasks: Sequence[Job], scheduler: str
+) -> Generator[tuple[int, Answer], None, None]:
     """Yield each task's index and answer as it finishes. Dask reruns the tasks of a worker that dies."""
     try:
         import distributed

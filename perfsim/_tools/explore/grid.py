@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from hwspecs.interface import Chip, ChipLike, chip_data, figures, load_chip
 from hwspecs.support.errors import InputError, shown, suggestion
-from kernels_ref.interface import Config, ConfigLike, Kernel, KernelLike, load_kernel, portable, source_text
+from hwspecs.support.files import digest_of_files
+from hwspecs.support.ledger import files_read
+from kernels_ref.interface import Config, ConfigLike, Kernel, KernelLike, fingerprint, imports_of, load_kernel, portable
 from kernels_ref.ir.formats import format_name
 from kernels_ref.problems.workload import (
     RELATIVE_LENGTHS,
@@ -24,6 +27,7 @@ from kernels_ref.problems.workload import (
 from perfsim._pipeline import simulate
 from perfsim._profiles.profile import Profile
 from perfsim._request.case import Settings
+from perfsim._request.models.catalog import load_model
 from perfsim._results.result import Result
 
 MAX_POINTS = 100_000
@@ -34,19 +38,31 @@ Vary = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Point:
-    """One call. `labels` are its values on the grid's axes; `fault` says why its chip cannot be built."""
+    """One call. `labels` are its values on the grid's axes, and `identity` is a digest of all its inputs."""
 
     labels: dict[str, Any]
     kernel: Callable[[], Kernel]
-    chip: Chip
+    base: Chip
+    changes: dict[str, Any]
     workload: dict[str, Any]
     config: dict[str, Any]
-    fault: str
     identity: str
 
+    @property
+    def chip(self) -> Chip:
+        """Built when it is needed, as a grid may have 100,000 of them."""
+        return load_chip(self.base, self.changes)
+
+    @property
+    def fault(self) -> str:
+        """Why its chip cannot be built, if it cannot."""
+        try:
+            load_chip(self.base, self.changes)
+        except InputError as error:
+            return str(error)
+        return ""
+
     def simulate(self, profile: Profile | str | None, **options: Any) -> Result:
-        if self.fault:
-            raise InputError(self.fault)
         return simulate(self.kernel(), self.chip, self.workload, self.config, profile=profile, **options)
 
 
@@ -87,12 +103,19 @@ class Grid:
             raise InputError(
                 f"This grid has {count:,} points or more; the limit is {MAX_POINTS:,}. Split it, or vary less."
             )
-        self._chips: dict[Any, tuple[Chip, str, str]] = {}
-        self._loaders = {name: (portable(own), _digest(source_text(own))) for name, own in self.kernels.items()}
+        self._chip_digests: dict[int, str] = {}
+        self._requests: dict[str, tuple[dict[str, Any], dict[str, Any], str]] = {}
+        self._models: dict[str, tuple[set[Path], str]] = {}
+        self._loaders = {name: (portable(own), fingerprint(own)) for name, own in self.kernels.items()}
 
     @property
     def all_chips(self) -> list[Chip]:
         return list((self.chips or self._homes).values())
+
+    @property
+    def loose_files(self) -> set[Path]:
+        """The inputs that do not travel with a point, but are read again wherever it runs."""
+        return set().union(*map(imports_of, self.kernels.values()), *(files for files, _ in self._models.values()))
 
     def refuse_set_and_varied(self) -> None:
         for key in self.config.keys() & self.axes.keys():
@@ -158,21 +181,26 @@ class Grid:
         for key, value in labels.items():
             own[self.kinds[key]][key] = None if value == "none" and self.kinds[key] == "workload" else value
         base = self.chips[labels["hardware"]] if "hardware" in labels else self._homes[labels["kernel"]]
-        changes = tuple((key.removeprefix("hw."), value) for key, value in own["chip"].items())
-        if (id(base), changes) not in self._chips:
-            try:
-                chip, fault = load_chip(base, dict(changes)), ""
-            except InputError as error:
-                chip, fault = base, str(error)
-            self._chips[id(base), changes] = chip, fault, _digest([chip_data(chip), fault])
-        chip, fault, chip_digest = self._chips[id(base), changes]
-        workload = {k: v for k, v in merge_fields(self.workload, own["workload"]).items() if v is not None}
-        config, (loader, source) = self.config | own["config"], self._loaders[labels["kernel"]]
-        config = {key: value for key, value in config.items() if value not in (None, "auto")}
+        if id(base) not in self._chip_digests:
+            self._chip_digests[id(base)] = _digest(json.dumps(chip_data(base), sort_keys=True))
+        changes = {key.removeprefix("hw."): value for key, value in own["chip"].items()}
+        if (key := repr((own["workload"], own["config"]))) not in self._requests:
+            self._requests[key] = self._request(own["workload"], own["config"])
+        (workload, config, request), (loader, code) = self._requests[key], self._loaders[labels["kernel"]]
+        identity = _digest([labels["kernel"], code, self._chip_digests[id(base)], sorted(changes.items()), request])
+        return Point(labels, loader, base, changes, workload, config, identity)
+
+    def _request(self, fields: dict[str, Any], keys: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], str]:
+        """A point's whole workload and config, and a digest of them and of its model's file."""
+        workload = {k: v for k, v in merge_fields(self.workload, fields).items() if v is not None}
+        config = {key: value for key, value in (self.config | keys).items() if value not in (None, "auto")}
         spelt = {key: _same(value) for key, value in (workload | {f"config.{k}": v for k, v in config.items()}).items()}
-        return Point(
-            labels, loader, chip, workload, config, fault, _digest([labels["kernel"], source, chip_digest, spelt])
-        )
+        if (model := str(workload.get("model", ""))) not in self._models:
+            with files_read() as files, suppress(InputError):  # a point whose model cannot be read says so itself
+                if model:
+                    load_model(model)
+            self._models[model] = files, digest_of_files(files)
+        return workload, config, _digest([sorted(spelt.items()), self._models[model][1]])
 
     def _config_key(self, given: str) -> str:
         for kernel in self.kernels.values():
@@ -188,7 +216,7 @@ class Grid:
             found = load(given)
             table.setdefault(given := found.name, found)
             if isinstance(found, Kernel):
-                self._loaders[given] = portable(found), _digest(source_text(found))
+                self._loaders[given] = portable(found), fingerprint(found)
                 self._homes.setdefault(given, load_chip(found.home))
         return str(given)
 
@@ -221,4 +249,4 @@ def _same(value: Any) -> str:
 
 
 def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]

@@ -1,30 +1,27 @@
-"""A sweep's rows, and its file: CSV or JSON Lines, a row a point."""
+"""A sweep's rows, and how they are shown."""
 
-import json
-import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
+from html import escape
 from typing import Any
 
-from hwspecs.support.errors import InputError, shown
-from hwspecs.support.files import FilePath, check_version, read_text, write_text
-from kernels_ref.problems.workload import Workload
-from perfsim._results.display import Table, format_value
-from perfsim._tools.tables import cell_text, csv_text, parse_sheet, plain_number
+from hwspecs.support.files import FilePath, write_text
+from perfsim._results.display import Table, format_value, printable
+from perfsim._tools.explore.caveats import Caveats, Footnotes
+from perfsim._tools.explore.saved import Row, file_text, read_saved
+from perfsim._tools.tables import cell_text
 
-MAX_SWEEP_BYTES = 2**28
-
-Row = dict[str, Any]
-
-_TEXT = ("point", "varied", "kernel", "hardware", "config", "error", "baseline_error", "model")
-_SHOWN = ("time_us", "speedup", "tflops", "dram_bytes", "bound", "error", "baseline_error")
+_SHOWN = ("time_us", "speedup", "tflops", "dram_bytes", "bound")
+_ERRORS = ("error", "baseline_error")
 _ROWS_SHOWN = 40
+# With traffic, all that a row has of what its run did.
+_EFFECTS = ("time_us", "error", "flops_issued", "work_items", "cores_active", "reduction_messages", "model_total_us")
 
 
 class Sweep(list[Row]):
     """A list of rows, each a dict with the same keys. `pandas.DataFrame(sweep)` takes it as it is."""
+
+    file_remarks: Sequence[str] = ()
+    """What there is to say of the file that it came from or went to."""
 
     @property
     def columns(self) -> list[str]:
@@ -36,134 +33,85 @@ class Sweep(list[Row]):
         named = dict.fromkeys(key for row in self for key in (row.get("varied") or "").split())
         return [key for key in named if key in self.columns]
 
+    @property
+    def no_effect(self) -> list[str]:
+        """The varied keys whose values all give the same time, traffic and plan, whatever the other keys are."""
+        varied, idle = self.varied, []
+        effects = [name for name in self.columns if name in _EFFECTS or name.endswith("_bytes")]
+        for key in varied:
+            others = [name for name in varied if name != key]
+            first: dict[tuple[str, ...], Row] = {}
+            compared = False
+            for row in self:
+                like = first.setdefault(tuple(str(row.get(name)) for name in others), row)
+                if any(row.get(name) != like.get(name) for name in effects):
+                    break
+                compared |= row.get(key) != like.get(key) and not row.get("error")
+            else:
+                idle += [key] * compared
+        return idle
+
     def column(self, name: str) -> list[Any]:
         return [row[name] for row in self]
 
     def save(self, path: FilePath) -> None:
-        write_text(path, _text(path, self.columns, self, header=True))
+        write_text(path, file_text(path, self.columns, self))
 
     @classmethod
     def load(cls, path: FilePath) -> "Sweep":
-        """The rows of a sweep's file, whether it finished or not."""
-        return cls(_parse(path, read_text(path, MAX_SWEEP_BYTES)))
+        """The rows of a sweep's file, finished or not. A row that is no point, such as a total, is left out."""
+        saved = read_saved(path)
+        rows = cls(entry.row for entry in saved.points)
+        if others := [entry.where for entry in saved.others if not entry.cut]:
+            rows.file_remarks = [
+                f"{path}: rows that the sweep did not write are left out ({len(others):,}, from {others[0]})."
+            ]
+        return rows
 
     def table(self) -> Table:
-        columns = [*(self.varied or ["kernel", "hardware"]), *(c for c in _SHOWN if any(row.get(c) for row in self))]
-        rows = [[_brief(row[column]) for column in columns] for row in self[:_ROWS_SHOWN]]
+        """The first rows. `summary` has the notes that its basis columns refer to."""
+        shown, footnotes = self[:_ROWS_SHOWN], self._footnotes()
+        keys = self.varied or ["kernel", "hardware"]
+        cells = {name: [_brief(row.get(name)) for row in shown] for name in (*keys, *self._filled(_SHOWN))}
+        for name, prefix in (("basis", ""), ("baseline's basis", "baseline_")):
+            if self._filled([f"{prefix}basis"]):
+                cells[name] = [footnotes.cell(Caveats.of_row(row, prefix)) for row in shown]
+        cells |= {name: [_brief(row.get(name)) for row in shown] for name in self._filled(_ERRORS)}
+        rows = [list(row) for row in zip(*cells.values(), strict=True)]
         if len(self) > _ROWS_SHOWN:
-            rows.append([f"{len(self) - _ROWS_SHOWN:,} more", *[""] * (len(columns) - 1)])
-        return Table(rows, columns, len(self.varied) or 2)
+            rows.append([f"{len(self) - _ROWS_SHOWN:,} more", *[""] * (len(cells) - 1)])
+        return Table(rows, list(cells), len(keys))
+
+    def summary(self) -> str:
+        """All that goes with the table: its notes, the keys that had no effect, and any remark on its file."""
+        return "\n".join([*self._footnotes().lines, *self.idle_remarks(), *self.file_remarks])
+
+    def idle_remarks(self) -> list[str]:
+        return [
+            f"{key} has no effect here: all its values give the same time, traffic and plan." for key in self.no_effect
+        ]
 
     def __repr__(self) -> str:
-        return self.table().text()
+        return f"{self.table().text()}\n{printable(self.summary())}".rstrip()
 
     def _repr_html_(self) -> str:
-        return self.table().html()
+        return self.table().html() + paragraphs(self.summary())
+
+    def _filled(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if any(row.get(name) for row in self)]
+
+    def _footnotes(self) -> Footnotes:
+        parts = self[:_ROWS_SHOWN], self[_ROWS_SHOWN:]
+        return Footnotes(*([Caveats.of_row(row, p) for row in rows for p in ("", "baseline_")] for rows in parts))
 
 
-def is_lines(path: FilePath) -> bool:
-    return Path(path).suffix.lower() in (".jsonl", ".ndjson")
-
-
-def check_suffix(path: FilePath) -> None:
-    if not is_lines(path) and Path(path).suffix.lower() != ".csv":
-        raise InputError(f"A sweep is saved as CSV or JSON Lines, so {path} should end in .csv or .jsonl.")
-
-
-def saved_rows(path: FilePath) -> list[Row]:
-    """What an earlier run left. A line that it was killed in the middle of is dropped."""
-    file = Path(path).expanduser()
-    if not file.is_file() or not file.stat().st_size:
-        return []
-    text = read_text(path, MAX_SWEEP_BYTES)
-    whole = text[: text.rfind("\n") + 1]
-    return _parse(path, whole or text) if whole or not text.lstrip('{"').startswith("kernel") else []
-
-
-@contextmanager
-def appending(path: FilePath | None, columns: Sequence[str], kept: Iterable[Row]) -> Iterator[Callable[[Row], None]]:
-    """Start a file with the `kept` rows, and yield a function that adds one more at once."""
-    if path is None:
-        yield lambda row: None
-        return
-    write_text(path, _text(path, columns, kept, header=True))
-    descriptor = os.open(Path(path).expanduser(), os.O_WRONLY | os.O_APPEND)
-
-    def append(row: Row) -> None:
-        try:
-            os.write(descriptor, _text(path, columns, [row], header=False).encode())
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Run the sweep again to resume it.") from None
-
-    try:
-        yield append
-    finally:
-        os.close(descriptor)
+def paragraphs(text: str) -> str:
+    return "".join(f"<p>{escape(line)}</p>" for line in text.splitlines())
 
 
 def plain(value: Any) -> Any:
     """A value as a row holds it: ragged lengths are text, so that both formats read the same."""
     return cell_text(value) if isinstance(value, list | tuple) else value
-
-
-def _text(path: FilePath, columns: Sequence[str], rows: Iterable[Row], header: bool) -> str:
-    check_suffix(path)
-    if is_lines(path):
-        return "".join(json.dumps({column: row.get(column) for column in columns}) + "\n" for row in rows)
-    return csv_text(columns, rows, header)
-
-
-def _parse(path: FilePath, text: str) -> list[Row]:
-    rows = _lines(path, text) if text.lstrip().startswith("{") else _cells(path, text)
-    for number, row in enumerate(rows, 1):
-        if not {"point", "kernel", "time_us", "error"} <= row.keys():
-            raise InputError(f"{path} is not a sweep: it lacks the columns point, kernel, time_us and error.")
-        check_version(row, 1, f"{path}, point {number},")
-        time = row["time_us"]
-        if not (row["error"] if time is None else type(time) in (int, float) and 0 <= time < math.inf):
-            raise InputError(f"{path}, point {number}: time_us is {shown(time)}, not a time. Remove the row.")
-    return rows
-
-
-def _lines(path: FilePath, text: str) -> list[Row]:
-    rows, lines = [], text.split("\n")
-    for number, line in enumerate(lines, 1):
-        try:
-            rows += [dict(json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError, RecursionError):
-            if number < len(lines):
-                raise InputError(f"{path}, line {number}, is not a row of JSON. Remove or mend it.") from None
-    return rows
-
-
-def _cells(path: FilePath, text: str) -> list[Row]:
-    sheet = parse_sheet(path, text, (*_TEXT, "schema", "time_us", "floor_us", "tflops", *Workload.model_fields))
-    if "point" not in sheet.columns:
-        raise InputError(f"{path} is not a sweep: it has no 'point' column.")
-    mark = sheet.decimal_mark(["time_us", "floor_us", "tflops"])
-    rows = []
-    for row in sheet.rows:
-        if row.fault:
-            raise InputError(f"{path}, row {row.number}: {row.fault}")
-        if row.cells.get("schema") or row is not sheet.rows[-1]:  # the last column is missing if a kill cut the row
-            rows.append(
-                {
-                    k: cell or None if k in _TEXT else _typed(cell, mark, sheet.delimiter)
-                    for k, cell in row.cells.items()
-                }
-            )
-    return rows
-
-
-def _typed(cell: str, mark: str, delimiter: str) -> Any:
-    if cell.lower() in ("", "true", "false"):
-        return cell.lower() == "true" if cell else None
-    for kind in (int, float):
-        try:
-            return kind(plain_number(cell, mark, delimiter, whole=False) if kind is float else cell)
-        except ValueError:
-            continue
-    return cell
 
 
 def _brief(value: Any) -> str:

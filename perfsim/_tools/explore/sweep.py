@@ -1,31 +1,40 @@
 """Simulating every point of a grid, saving rows as they finish."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing, nullcontext
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from hwspecs.interface import ChipLike
 from hwspecs.support.errors import InputError
-from hwspecs.support.files import FilePath, check_writable
-from kernels_ref.interface import ConfigLike, KernelLike
+from hwspecs.support.files import FilePath, digest_of_files
+from hwspecs.support.ledger import one_command
+from kernels_ref.interface import ConfigLike, KernelLike, guarding
+from kernels_ref.ir import KernelError
 from kernels_ref.problems.workload import WorkloadLike, given_fields
 from perfsim._pipeline import Progress
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
 from perfsim._request.case import read_case
 from perfsim._tools import workers as _workers
 from perfsim._tools.explore import cluster
+from perfsim._tools.explore.caveats import COLUMNS, Caveats
 from perfsim._tools.explore.grid import Grid, Point, Vary
-from perfsim._tools.explore.rows import Row, Sweep, appending, check_suffix, plain, saved_rows
+from perfsim._tools.explore.resuming import BASELINE_COLUMNS, SweepFile
+from perfsim._tools.explore.rows import Sweep, plain
+from perfsim._tools.explore.saved import Row
 
 _OUTCOME = (
     *("time_us", "tokens_per_s", "tflops", "floor_us", "bound", "error", "basis", "typical_error_pct", "flops"),
     *("flops_issued", "reduction_rounds", "reduction_messages", "cores_active", "work_items", "scratch_bytes"),
     "compulsory_bytes",
 )
+_CHIPS_TRIED = 200
 
 
+@one_command()
 def sweep(
     kernel: KernelLike | Sequence[KernelLike],
     hardware: ChipLike | Sequence[ChipLike] | None = None,
@@ -59,8 +68,7 @@ def sweep(
     reference = grid.changes(baseline or {})
     bases = [grid.point(point.labels | reference) for point in points] if reference else []
     for group in filter(None, (points, bases)):
-        if all(point.fault for point in group):
-            raise InputError(group[0].fault)
+        _check_chips(group)
     if bases:
         _check_fields(grid, bases[0].workload, bases[0].config, set(grid.axes) - reference.keys())
     columns, varied = _columns(grid, bool(reference)), " ".join(k for k, own in grid.axes.items() if len(own) > 1)
@@ -68,29 +76,34 @@ def sweep(
     def labelled(point: Point, found: Row) -> Row:
         cells = found | {key: plain(value) for key, value in point.labels.items()}
         cells |= {"varied": varied or None, "point": f"p{point.identity}{stamp}", "schema": 1}
-        return {column: cells.get(column) for column in columns}
+        return {column: None if column in BASELINE_COLUMNS else cells.get(column) for column in columns}
 
     wanted = {f"p{point.identity}{stamp}": point for point in points}
-    kept = _resumed(out, wanted, overwrite) if out is not None else {}
+    file = None if out is None else SweepFile(out, columns, wanted, stamp, grid.kernels, overwrite)
+    kept = file.done if file else {}
     rows = {wanted[name].identity: labelled(wanted[name], row) for name, row in kept.items()}
     # A baseline that is not on the grid is simulated too, but is not a row.
-    todo = list({point.identity: point for point in (*bases, *points) if point.identity not in rows}.values())
-    work = partial(_row, sendable(profile), exact)
+    needed = [point for pair in zip(points, bases, strict=True) for point in pair] if bases else points
+    todo = list({point.identity: point for point in needed if point.identity not in rows}.values())
+    work, check_inputs = partial(_row, sendable(profile), exact), _watching(grid.loose_files)
     answers = cluster.each(work, todo, scheduler) if scheduler else _workers.each(work, todo, jobs)
-    with appending(out, columns, rows.values()) as append:
+    with closing(answers), file.appending(rows.values()) if file else nullcontext() as append:
         for done, (index, found) in enumerate(answers, 1):
-            row = rows[todo[index].identity] = labelled(todo[index], found)
-            if row["point"] in wanted:
+            check_inputs()
+            point = wanted.get(f"p{todo[index].identity}{stamp}", todo[index])
+            row = rows[point.identity] = labelled(point, found)
+            if append and row["point"] in wanted:
                 append(row)
             if progress:
                 progress(len(kept) + done, len(kept) + len(todo))
 
     table = Sweep(labelled(point, rows[point.identity]) for point in points)
-    for row, base in zip(table, bases, strict=False):
-        slower, row["baseline_error"] = rows[base.identity]["time_us"], rows[base.identity]["error"]
-        row["speedup"] = slower / row["time_us"] if slower and row["time_us"] else None
-    if out is not None:
-        table.save(out)
+    for row, base in zip(table, (rows[point.identity] for point in bases), strict=False):
+        row |= {name: base[name.removeprefix("baseline_")] for name in BASELINE_COLUMNS if name != "speedup"}
+        row["speedup"] = base["time_us"] / row["time_us"] if base["time_us"] and row["time_us"] else None
+    if file:
+        file.write(table)
+        table.file_remarks = file.remarks
     return table
 
 
@@ -98,22 +111,35 @@ def _check_fields(grid: Grid, workload: Row, config: Row, varied: set[str]) -> N
     """A mistake that would spoil every point is an error, not a column of errors."""
     kernel = next(iter(grid.kernels.values()))
     fixed = {key: value for key, value in workload.items() if key not in varied}
-    kernel.problem.workload_type.parse(read_case(kernel, fixed | {"layer": None}).own, "workload")
-    if len(grid.kernels) == 1:
-        kernel.configure({key: value for key, value in config.items() if key not in varied})
+    with guarding(kernel):
+        kernel.problem.workload_type.parse(read_case(kernel, fixed | {"layer": None}).own, "workload")
+        if len(grid.kernels) == 1:
+            kernel.configure({key: value for key, value in config.items() if key not in varied})
 
 
-def _resumed(out: FilePath, wanted: Mapping[str, Point], overwrite: bool) -> dict[str, Row]:
-    check_suffix(out)
-    check_writable(out)
-    remedy = "Give another file, or --overwrite to replace it."
-    try:
-        found = {} if overwrite else {row["point"]: row for row in saved_rows(out)}
-    except InputError as error:
-        raise InputError(f"{error} {remedy}") from None
-    if foreign := found.keys() - wanted.keys():
-        raise InputError(f"{out} holds {len(foreign):,} rows of another sweep, or of other constants. {remedy}")
-    return found
+def _check_chips(points: Sequence[Point]) -> None:
+    """The same for chips. Of a large grid only some are built, and they have to fail alike."""
+    tried, faults = points[:: len(points) // _CHIPS_TRIED + 1], set()
+    for point in tried:
+        if not (fault := point.fault):
+            return
+        faults.add(fault)
+    if len(faults) == 1 or len(tried) == len(points):
+        raise InputError(points[0].fault)
+
+
+def _watching(files: Collection[Path]) -> Callable[[], None]:
+    """A function that stops the sweep if one of these files has changed, before a row of the new content is kept."""
+    before = {file: digest_of_files([file]) for file in files}
+
+    def check() -> None:
+        for file in (file for file in files if digest_of_files([file]) != before[file]):
+            raise InputError(
+                f"{file} changed while the sweep ran, so it stopped. The rows that are saved are from before. Undo the "
+                "change and run it again to resume, or run it again with another --out."
+            )
+
+    return check
 
 
 def _columns(grid: Grid, speedup: bool) -> list[str]:
@@ -126,22 +152,26 @@ def _columns(grid: Grid, speedup: bool) -> list[str]:
     inputs = [*grid.workload_fields, "cache", "timing"]
     inputs += [key for kernel in grid.kernels.values() for key in kernel.config.model_fields]
     first = ["kernel", "hardware", *grid.axes, _OUTCOME[0], *["speedup"] * speedup, *_OUTCOME[1:]]
-    last = [*["baseline_error"] * speedup, "config", "peak_tflops", "peak_dram_tb_per_s", "varied", "point", "schema"]
+    last = [*BASELINE_COLUMNS * speedup, *COLUMNS, "error_kind"]
+    last += ["config", "peak_tflops", "peak_dram_tb_per_s", "varied", "point", "schema"]
     return list(dict.fromkeys([*first, *model, *traffic, *inputs, *last]))
 
 
 def _row(profile: Profile | str | None, exact: bool, point: Point) -> Row:
     given = ";".join(f"{key}={str(value).lower()}" for key, value in point.config.items() if value is not None)
-    row: Row = {"hardware": point.chip.name, "config": given or None}
+    row: Row = {"hardware": point.base.name, "config": given or None}
     try:
-        result = point.simulate(profile, exact=exact)
+        with guarding(point.kernel()):
+            result = point.simulate(profile, exact=exact)
     except InputError as error:
-        return row | {"error": " ".join(str(error).split())}
+        kind = "kernel" if isinstance(error, KernelError) else "refused"
+        return row | {"error": " ".join(str(error).split()), "error_kind": kind}
     numbers = result.numbers()
     tensors = [
         f"{level}_{part}" for level in ("requested", *result.ceilings.bandwidth) for part in ("read_k", "read_v")
     ]
-    row |= dict.fromkeys(tensors, 0) | numbers | {k: plain(v) for k, v in (result.workload | result.config).items()}
-    row |= {name: getattr(result, name) for name in ("bound", "basis", "typical_error_pct", "cache", "timing")}
+    row |= {"hardware": result.hardware} | dict.fromkeys(tensors, 0) | numbers
+    row |= {k: plain(v) for k, v in (result.workload | result.config).items()}
+    row |= {name: getattr(result, name) for name in ("bound", "cache", "timing")} | Caveats.of_result(result).cells()
     row |= {"peak_tflops": result.ceilings.tflops, "peak_dram_tb_per_s": result.ceilings.bandwidth["dram"]}
     return row | ({"model": result.model["name"]} if result.model else {})

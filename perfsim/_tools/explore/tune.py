@@ -10,16 +10,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hwspecs.interface import ChipLike
-from hwspecs.support.errors import InputError, Refusal, unknown
-from kernels_ref.interface import Call, Choices, ConfigLike, Kernel, KernelLike, load_kernel, prepare
+from hwspecs.support.errors import InputError, Refusal, shown, unknown
+from kernels_ref.interface import Call, Choices, ConfigLike, Kernel, KernelLike, guarding, load_kernel, prepare
+from kernels_ref.ir.errors import KernelError, source_of
 from kernels_ref.problems.workload import WorkloadLike, given_fields
 from perfsim._folding.budget import DEFAULT, ROUGH, Budget
 from perfsim._pipeline import Progress, play_fastest
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
 from perfsim._request.case import read_case
-from perfsim._results.display import Table, format_settings, format_time
+from perfsim._results.display import Table, format_settings, format_time, printable
 from perfsim._results.result import Result
+from perfsim._tools.explore.caveats import Caveats, Footnotes
 from perfsim._tools.explore.grid import Grid, Point, Vary
+from perfsim._tools.explore.rows import paragraphs
 from perfsim._tools.workers import each
 
 MAX_TRIALS = 50_000
@@ -50,18 +53,20 @@ class Tuning(list[Result]):
         return self[0]
 
     def table(self) -> Table:
-        rows = []
+        rows, footnotes = [], self._footnotes()
         for result in self:
             about = result.tuning or {}
             gain = "" if about["speedup"] is None else f"{about['speedup']:.2f}x"
             vendor = about["vendor_config"] if about["vendor_config"] != about["config"] else {}
             names = "\n".join(filter(None, (format_settings(about["config"]), format_settings(vendor))))
-            rows.append([str(about["rank"]), names or "the default", result.bound, format_time(about["time_us"]), gain])
-        return Table(rows, ["", "config", "bound by", "time", "over the default"], 3)
+            basis, time = footnotes.cell(*_rests_on(result)), format_time(about["time_us"])
+            rows.append([str(about["rank"]), names or "the default", result.bound, basis, time, gain])
+        return Table(rows, ["", "config", "bound by", "basis", "time", "over the default"], 4)
 
     def summary(self) -> str:
         about = self.best.tuning or {}
         lines = [
+            *self._footnotes().lines,
             f"Tried {about['tried']:,} configs: {about['refused']:,} do not fit or are refused, and "
             f"{about['merged']:,} have the same plan as another.",
             f"The default takes {format_time(about['default_time_us'])}."
@@ -73,10 +78,18 @@ class Tuning(list[Result]):
         return "\n".join([*lines, *(f"{key} has no effect here." for key in about["no_effect"])])
 
     def __repr__(self) -> str:
-        return f"{self.table().text()}\n{self.summary()}"
+        return f"{self.table().text()}\n{printable(self.summary())}"
 
     def _repr_html_(self) -> str:
-        return self.table().html() + Table([[line, ""] for line in self.summary().splitlines()]).html()
+        return self.table().html() + paragraphs(self.summary())
+
+    def _footnotes(self) -> Footnotes:
+        return Footnotes(run for result in self for run in _rests_on(result))
+
+
+def _rests_on(result: Result) -> list[Caveats]:
+    shapes = (result.tuning or {}).get("shapes")
+    return [Caveats(**own) for own in shapes] if shapes else [Caveats.of_result(result)]
 
 
 def tune(
@@ -107,8 +120,9 @@ def tune(
         raise InputError("tune takes one kernel and one chip. Run it for each, or compare them with a sweep.")
     own = {key: grid.axes.pop(key) for key in list(grid.axes) if grid.kinds[key] == "config"}
     shapes = [grid.point(labels) for labels in grid.labels()]
-    found.configure(grid.config)
-    space = _space(found, shapes, [include] if isinstance(include, str) else include, own)
+    with guarding(found):
+        found.configure(grid.config)
+        space = _space(found, shapes, [include] if isinstance(include, str) else include, own)
     space = {key: values for key, values in space.items() if key not in grid.config}
     if (count := math.prod(map(len, space.values())) * len(shapes)) > MAX_TRIALS:
         raise InputError(f"That is {count:,} trials; the limit is {MAX_TRIALS:,}. Fix some keys, or vary fewer shapes.")
@@ -150,6 +164,11 @@ def _space(kernel: Kernel, shapes: list[Point], include: Iterable[str], own: Cho
     space: dict[str, list[Any]] = {}
     for shape in shapes:
         for key, values in kernel.choices(kernel.pose(read_case(kernel, shape.workload).fields()), shape.chip).items():
+            if kernel.key(key) not in kernel.config.model_fields or isinstance(values, str):
+                raise KernelError(
+                    f"{source_of(kernel.space if callable(kernel.space) else kernel.plan)}: the space of {kernel.name} "
+                    f"gives {shown(values)} for {shown(key)}. Give a list of values for a key of its config."
+                )
             space[key] = list(dict.fromkeys([*space.get(key, ()), *values]))
     for given in include:
         if (key := kernel.key(given)) not in (*kernel.optional_space, *space):
@@ -162,8 +181,6 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
     times, digest = [], hashlib.sha256()
     for shape in shapes:
         kernel = shape.kernel()
-        if shape.fault:
-            raise InputError(shape.fault)
         case = read_case(kernel, shape.workload)
         try:
             call = prepare(kernel, shape.chip, case.fields(), shape.config | config, advise=False)
@@ -208,9 +225,9 @@ def _result(
     rank: int,
     shared: dict[str, Any],
 ) -> Result:
-    """The full result on the slowest shape."""
-    shape = shapes[trial.times_us.index(max(trial.times_us))]
-    result = replace(shape, config=shape.config | trial.config).simulate(sendable(profile))
+    """The full result on the slowest shape, with what the time on each shape rests on."""
+    results = [replace(shape, config=shape.config | trial.config).simulate(sendable(profile)) for shape in shapes]
+    result = results[trial.times_us.index(max(trial.times_us))]
     # Over several shapes, a key that is left to the plan has no one value.
     chosen = {key: result.config[key] if len(shapes) == 1 else trial.config.get(key) for key in keys}
     chosen = {key: value for key, value in chosen.items() if value is not None}
@@ -223,6 +240,7 @@ def _result(
     about |= {
         "time_us": trial.score,
         "times_us": list(trial.times_us),
+        "shapes": [Caveats.of_result(own)._asdict() for own in results],
         "speedup": default / trial.score if default else None,
     }
     return result.model_copy(update={"tuning": about | shared})
