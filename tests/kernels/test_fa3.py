@@ -165,6 +165,11 @@ def test_a_full_chip_splits_only_a_head_that_outgrows_the_l2(change, splits):
     assert planned("fa3", {"seq_q": 264 * 128, "seq_kv": "128k", **change}).config["splits"] == splits
 
 
+def test_a_split_plan_too_large_to_record_is_left_whole_with_a_note():
+    s = planned("fa3", {"seq_q": 2048 * 128, "seq_kv": "4m"})
+    assert names(s) == ["attention"] and "real fa3 cuts this call's keys into 41 splits" in s.plan.notes[0]
+
+
 def sequences_in_order(workload, config=None):
     return list(dict.fromkeys(sequence for sequence, _, _ in order(planned("fa3", workload, config))))
 

@@ -74,8 +74,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
         return PaddedTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0])
 
     tiling = fit(build, tiles, config, chip)
-    ceiling = config.splits or _split_ceiling(tiling, varlen, chip)
-    ceiling = ceiling if varlen else max(1, min(ceiling, cdiv(problem.k.shape[2], tiling.tile_kv)))
+    ceiling, notes = _ceiling(tiling, config, varlen, chip)
     # Split and gathering kernels are compiled packed only.
     forced = w.group > 1 and (ceiling > 1 or tiling.style.gather)
     ragged_queries = variable_length("fa3", config, seq_q=w.queries)  # varlen=true passes them as such
@@ -102,7 +101,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
     }
     chosen = resolved(tiling, tiling.max_parts, pack_gqa) | {"varlen": varlen}
     shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": _STAGES, "pack_gqa": packs}
-    notes = departures("fa3", config, tiling, chip, chosen, shipped, settable=["pack_gqa"])
+    notes += departures("fa3", config, tiling, chip, chosen, shipped, settable=["pack_gqa"])
     notes += fewer_splits(config, tiling.max_parts, _ONLY_A_CEILING if varlen else "a split needs a block of keys")
     if forced and config.pack_gqa is False:
         notes += no_effect(config, ["pack_gqa"], "fa3 always packs a call that may be split, or that gathers its pages")
@@ -174,7 +173,24 @@ def _packing_pays(packed: Tiling) -> bool:
     return 10 * cdiv(tokens * packed.pack, packed.tile_q) < 9 * packed.pack * cdiv(tokens, packed.tile_q)
 
 
-def _split_ceiling(packed: Tiling, varlen: bool, chip: Chip) -> int:
+def _ceiling(packed: Tiling, config: StackConfig, varlen: bool, chip: Chip) -> tuple[int, list[str]]:
+    """The split count that the call is launched with, and a note if that is not the real kernel's."""
+    count = config.splits or _host_splits(packed, varlen, chip)
+    if varlen:
+        return count, []
+    count = max(1, min(count, cdiv(packed.problem.k.shape[2], packed.tile_kv)))
+    if count > 1 and not config.splits:
+        merging = packed.with_parts(count).merge_tasks
+        tasks = sum(packed.tiles(n) * (count + len(merging(n, 0, count, chip))) for n in packed.problem.sequences)
+        if tasks > MAX_TASKS:
+            return 1, [
+                f"The real fa3 cuts this call's keys into {count} splits. That plan has {tasks:,} different tasks, "
+                f"and the limit is {MAX_TASKS:,}, so this one has no splits, partial results or merge."
+            ]
+    return count, []
+
+
+def _host_splits(packed: Tiling, varlen: bool, chip: Chip) -> int:
     """The host's split count. It cannot see variable lengths, so it allows for one long sequence among empty ones."""
     problem = packed.problem
     w, keys = problem.workload, problem.k.shape[2]
