@@ -34,6 +34,11 @@ _PARTS = {
     "units": ("unit", ("kind", "rates")),
     "caches": ("cache", ("capacity", "bandwidth", "latency")),
 }
+# What version 0.1 wrote for figures that were wrong.
+_CORRECTED = {
+    name: {"memories.shared.reserved": "0 B", "dram.capacity": capacity}
+    for name, capacity in {"a100": "", "h100": "80 GiB", "h20": "", "h200": "141 GB", "l40s": "48 GiB"}.items()
+}
 _MAX_BASES = 8
 
 ChipLike = Chip | FilePath | Mapping[str, Any]
@@ -150,7 +155,7 @@ def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -
     data.pop("$schema", None)
     check_version(data, 1, path)
     if "base" not in data:
-        return _pin_departures(saved_chip(data, path))
+        return _whole(data, path)
     base = data.pop("base")
     if not isinstance(base, str):
         raise InputError(f"{path}: base is {shown(base)}, but should be a chip's name or file.")
@@ -194,17 +199,20 @@ def _derived(base: Chip, changes: dict[str, Any], where: str, cite: str = "set b
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
 
 
-def _pin_departures(chip: Chip) -> Chip:
-    """Pin what a whole file changes in the built-in chip that it was written from."""
-    # A file of version 0.1 names no origin, and lacks some other keys.
+def _whole(data: dict[str, Any], where: str) -> Chip:
+    """The chip of a file with no base. What it changes in the built-in chip that it was written from is pinned."""
+    chip = saved_chip(data, where)
+    # A file of version 0.1 names no origin, lacks some other keys, and may have figures that have been corrected.
     described = (name for name in chip_names() if chip.description and _built_in(name).description == chip.description)
     clues = chain([chip.origin], described, [chip.name, chip.sibling])
-    origin = next((name for name in clues if name in chip_names()), None)
-    if origin is None:
+    if (origin := next((name for name in clues if name in chip_names()), None)) is None:
         return chip
+    ours, theirs = figures(chip), figures(_built_in(origin))
+    if chip.origin is None and chip.sources:
+        stale = {path: theirs[path] for path, old in _CORRECTED.get(origin, {}).items() if ours.get(path) == old}
+        chip = saved_chip(_merged(data, _nested(stale)), where)
     unwritten = {"architecture", "cluster", "origin", "same_cores"} - chip.model_fields_set
     chip = chip.model_copy(update={key: getattr(_built_in(origin), key) for key in unwritten})
-    theirs = figures(_built_in(origin))
     changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
 

@@ -44,14 +44,20 @@ def fitted(call: Call, profile: Profile) -> Fitted:
     error, origin = None, "no timings of such a kernel on such a chip"
     if main := next(iter(found.values()), None):
         own = all(lender and lender[:2] == (chip.name, name) for name, lender in found.items())
-        departs = chip.pinned or (chip.name in chip_names() and chip.origin not in (None, chip.name))
-        changed = departs and (chip.name in chip_names() or chip.name not in profile.chips)
+        changed = _changed(chip, profile)
         gap = uncovered(range_of(call), main.generation.ranges) if main.generation.ranges else ""
         covered = own and not changed and not gap
         basis, error = ("calibrated", main.generation.error_pct) if covered else ("transferred", None)
         origin = f"fitted to {main.name} on {main.chip}" + (", before the chip was changed" if changed else "")
         origin += f"; {gap}" if gap else ""
     return Fitted(with_figures(chip, figures), figures, constants, basis, error, origin)
+
+
+def _changed(chip: Chip, profile: Profile) -> bool:
+    """Whether a chip differs from the one whose constants it uses. A user's own is taken to be as it was timed."""
+    if chip.name in chip_names():
+        return chip.pinned != load_chip(chip.name).pinned or chip.origin not in (None, chip.name)
+    return bool(chip.overridden if chip.name in profile.chips else chip.pinned)
 
 
 def generations(call: Call) -> list[str]:

@@ -129,3 +129,14 @@ def test_a_problem_says_what_must_be_written_and_completes_the_rest():
 
     done = execute(copier(lambda problem: problem.q.at(), 1, FirstRow), {"batch": 2, "seq_q": 4, "dtype": "fp32"})
     assert (done.output[:, :, 0] == done.inputs["q"][:, :, 0]).all() and (done.output[:, :, 1:] == 7).all()
+
+
+def test_a_saved_chip_takes_corrected_figures_but_keeps_the_users_own():
+    assert perfsim.load_chip("h100.toml").dram.capacity == 81_559 * 2**20
+    Path("h100.toml").write_text(Path("h100.toml").read_text().replace('"80 GiB"', '"94 GiB"'))
+    edited = perfsim.load_chip("h100.toml")
+    assert (edited.dram.capacity, edited.capacity("scratch"), edited.pinned) == (
+        94 * 2**30,
+        232_448,
+        ("dram.capacity",),
+    )
