@@ -80,6 +80,28 @@ def test_causal_pairs_halve_the_grid_and_are_equally_long():
     assert planned(seq_q=5 * 256, causal=True).plan.facts["workgroups"] == 3
 
 
+def started(plan):
+    """Each workgroup's sequence, head and first query tile, in the order that they start."""
+    items = plan.placed[0].launch.items
+    views = [task.arguments.get("q") or task.arguments["turns"][0].q for task in items.tasks]
+    tiles = [views[task]._down.start // plan.config["tile_q"] for task in items.task]
+    return list(zip(items.sequence.tolist(), items.head.tolist(), tiles, strict=True))
+
+
+def test_at_192_by_128_no_tiles_are_paired_and_heads_are_fastest():
+    wide = {"head_dim": 192, "head_dim_v": 128, "causal": True}
+    plan = planned(heads_q=16, seq_q="4k", **wide)
+    assert (plan.plan.facts["workgroups"], plan.config["swizzle"]) == (512, False)
+    expected = [(sequence, head, tile) for sequence in range(2) for tile in range(3) for head in range(4)]
+    assert started(planned(batch=2, heads_q=4, seq_q=300, **wide)) == expected
+
+
+@pytest.mark.parametrize(("causal", "each"), [(False, (3, 0, 1, 3)), (True, (2, 0, 1, 2))])
+def test_a_ragged_grid_has_heads_fastest_and_tiles_slowest(causal, each):
+    plan = planned(heads_q=8, seq_q=[700, 0, 100, 700], causal=causal)
+    assert started(plan) == [(s, h, tile) for tile in range(3) for s in range(4) if tile < each[s] for h in range(8)]
+
+
 @pytest.mark.parametrize(
     ("workload", "config", "swizzled"),
     [

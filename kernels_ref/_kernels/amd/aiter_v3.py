@@ -1,5 +1,7 @@
 """AITER v3, AMD's assembly forward attention for CDNA3: K and V in the scratchpad, and causal tiles in pairs."""
 
+from typing import NamedTuple
+
 import numpy as np
 from pydantic import Field
 
@@ -8,15 +10,28 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task
 from kernels_ref._kernel import Config, Kernel, Switch, TileSize
-from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, Turn, attend_in_turn, swizzled
+from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, Turn, attend_in_turn, same_order, swizzled
+from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import Tiling, cdiv, shrinking, style_for
 from kernels_ref._marks import Generation
-from kernels_ref.ir.formats import Rounding
+from kernels_ref.ir.formats import Array, Rounding
 from kernels_ref.problems.attention import Attention, Lengths
 from kernels_ref.problems.problem import refuse_fields
 
-# The shipped kernels: (type, key width, value width) -> (query rows, keys a step).
-_TILES = {("bf16", 128, 128): (256, 32), ("bf16", 192, 128): (128, 32), ("fp8", 128, 128): (256, 64)}
+
+class _Shipped(NamedTuple):
+    rows: int
+    keys: int
+    balanced: bool
+    """Causal tiles go in pairs, and heads may be swizzled. Otherwise each tile stands alone, heads fastest."""
+
+
+# By type, key width and value width.
+_SHIPPED = {
+    ("bf16", 128, 128): _Shipped(256, 32, balanced=True),
+    ("bf16", 192, 128): _Shipped(128, 32, balanced=False),
+    ("fp8", 128, 128): _Shipped(256, 64, balanced=True),
+}
 _WAVE_ROWS = 32
 _LONGEST_SWIZZLED = 16_384
 # Instructions that round one value to bf16. Two of them test for NaN.
@@ -26,31 +41,40 @@ _ROUNDING_INSTRUCTIONS = {"rtz": 0, "rtna": 3, "rtne": 4.5}
 class AiterConfig(Config):
     rounding: Rounding = Field("rtna", description="How weights and outputs are rounded to bf16")
     swizzle: Switch | None = Field(
-        None, description="Keep each head on one die; by default if causal, up to 16k queries, with heads in eights"
+        None, description="Keep each head on one die; by default as AITER does, for some causal calls"
     )
     tile_q: TileSize | None = Field(None, description="Query rows a tile; by default the shipped kernel's, as fit")
     tile_kv: TileSize | None = Field(None, description="Keys a step; by default the shipped kernel's, as fit")
 
 
 def plan(problem: Attention, config: AiterConfig, chip: Chip) -> Plan:
-    w, dies = problem.workload, chip.dispatch_domains
-    tiling = _fitting(problem, config, chip)
+    w, dies, shipped = problem.workload, chip.dispatch_domains, _shipped(problem)
+    tiling = _fitting(problem, config, shipped, chip)
+    ragged = len(set(zip(w.queries, w.keys_each, strict=True))) > 1
+    # The grid's axes, slowest first: sequences, heads and tiles.
+    grid = "tsh" if ragged else "sht" if shipped.balanced else "sth"
     swizzle = config.swizzle
     if swizzle is None:
-        swizzle = w.causal and w.heads_q % dies == 0 and max(w.queries) <= _LONGEST_SWIZZLED
+        swizzle = grid == "sht" and w.causal and w.heads_q % dies == 0 and max(w.queries) <= _LONGEST_SWIZZLED
 
     def tasks(lengths: Lengths) -> list[Task]:
         tiles = tiling.tiles(lengths)
-        if not w.causal:
+        if not (w.causal and shipped.balanced):
             return [tiling.task(lengths, tile) for tile in range(tiles)]
         # A tile from each end makes every workgroup about as long.
         return [_in_turn(tiling, lengths, sorted({tile, tiles - 1 - tile})) for tile in range(cdiv(tiles, 2))]
 
     items = tiling.items(tasks)
-    if swizzle and len(items):
-        items = _by_die(items, w.heads_q, dies)
+    plain = _grid_order(items, w.heads_q, grid)
+    by_die = _die_order(items, w.heads_q, dies) if len(items) and 1 < dies <= w.heads_q else plain
+    notes = idle_keys(
+        config,
+        rounding=w.dtype == "fp8" and "the fp8 kernel has no choice of rounding",
+        swizzle=np.array_equal(plain, by_die) and same_order(w.heads_q, chip),
+    )
+    launch = Launch("attention", items.take(by_die if swizzle else plain), overlap=True, resident=1)
     chosen = {"swizzle": swizzle, "tile_q": tiling.tile_q, "tile_kv": tiling.tile_kv}
-    return Plan([Launch("attention", items, overlap=True, resident=1)], chosen, {"workgroups": len(items)})
+    return Plan([launch], chosen, {"workgroups": len(items)}, notes=notes)
 
 
 def _in_turn(tiling: Tiling, lengths: Lengths, tiles: list[int]) -> Task:
@@ -59,23 +83,30 @@ def _in_turn(tiling: Tiling, lengths: Lengths, tiles: list[int]) -> Task:
     return Task(attend_in_turn, turns=turns, k=each[0]["k"], v=each[0]["v"], style=tiling.style)
 
 
-def _by_die(items: Items, heads: int, dies: int) -> Items:
-    """Each sequence's workgroups, reordered so that head h runs on die h mod `dies`."""
+def _grid_order(items: Items, heads: int, grid: str) -> Array:
+    """The order in which a grid starts workgroups that are listed by sequence, then head, then tile."""
+    _, starts, own, counts = np.unique(items.sequence, return_index=True, return_inverse=True, return_counts=True)
+    axes = {"s": items.sequence, "h": items.head, "t": (np.arange(len(items)) - starts[own]) % (counts[own] // heads)}
+    return np.lexsort([axes[letter] for letter in reversed(grid)])
+
+
+def _die_order(items: Items, heads: int, dies: int) -> Array:
+    """An order for the same list, sequence by sequence, in which head h runs on die h mod `dies`."""
     _, starts, counts = np.unique(items.sequence, return_index=True, return_counts=True)
     orders = {count: swizzled(heads, count // heads, dies) for count in set(counts.tolist())}
-    return items.take(np.concatenate([start + orders[count] for start, count in zip(starts, counts, strict=True)]))
+    return np.concatenate([start + orders[count] for start, count in zip(starts, counts, strict=True)])
 
 
-def _fitting(problem: Attention, config: AiterConfig, chip: Chip) -> Tiling:
+def _fitting(problem: Attention, config: AiterConfig, shipped: _Shipped, chip: Chip) -> Tiling:
     """The shipped tiles, or smaller ones on a chip that they do not fit."""
-    rounding = _ROUNDING_INSTRUCTIONS[config.rounding] if problem.workload.dtype == "bf16" else 0
-    for tile_q, tile_kv in shrinking(_shipped_tiles(problem), (config.tile_q, config.tile_kv)):
+    bf16 = problem.workload.dtype == "bf16"
+    for tile_q, tile_kv in shrinking((shipped.rows, shipped.keys), (config.tile_q, config.tile_kv)):
         style = style_for(
             problem,
             mode="wide",
             rereads=cdiv(tile_q, _WAVE_ROWS),
-            rounding=config.rounding,
-            convert_instructions=PACK_INSTRUCTIONS + rounding,
+            rounding=config.rounding if bf16 else "rtne",
+            convert_instructions=PACK_INSTRUCTIONS + (_ROUNDING_INSTRUCTIONS[config.rounding] if bf16 else 0),
             q_space="registers",
         )
         tiling = Tiling(problem, tile_q, tile_kv, style=style)
@@ -85,19 +116,19 @@ def _fitting(problem: Attention, config: AiterConfig, chip: Chip) -> Tiling:
     return tiling
 
 
-def _shipped_tiles(problem: Attention) -> tuple[int, int]:
-    """The tiles of the assembly kernel for a workload. AITER hands all others to another library."""
+def _shipped(problem: Attention) -> _Shipped:
+    """The assembly kernel for a workload. AITER hands all others to another library."""
     w = problem.workload
     refuse_fields(w, ("window", "softcap", "page_size", "latent", "shared_prefix", "kv_append"), "aiter-v3")
     if w.kv_dtype != w.dtype:
         raise Refusal(f"aiter-v3 needs kv_dtype {w.kv_dtype} to equal dtype {w.dtype}. Make them agree, or use flash.")
-    if (w.dtype, w.head_dim, w.head_dim_v) not in _TILES:
-        shipped = ", ".join(f"{format} at {key}/{value}" for format, key, value in _TILES)
+    if (w.dtype, w.head_dim, w.head_dim_v) not in _SHIPPED:
+        shipped = ", ".join(f"{format} at {key}/{value}" for format, key, value in _SHIPPED)
         raise Refusal(
             f"aiter-v3 has no kernel for dtype {w.dtype} at head_dim {w.head_dim} and head_dim_v {w.head_dim_v}; "
             f"it has {shipped}. Choose one of those, or use flash."
         )
-    return _TILES[w.dtype, w.head_dim, w.head_dim_v]
+    return _SHIPPED[w.dtype, w.head_dim, w.head_dim_v]
 
 
 KERNEL = Kernel(

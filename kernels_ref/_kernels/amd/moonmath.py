@@ -12,8 +12,9 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Config, Count, Kernel, Switch, TileSize
-from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, attend_parked, rescaling_share, swizzled
+from kernels_ref._kernels.amd.workgroups import PACK_INSTRUCTIONS, attend_parked, rescaling_share, same_order, swizzled
 from kernels_ref._library.copy import copy
+from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, cut, round_up, shrinking, style_for
 from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Rounding
@@ -53,10 +54,11 @@ def plan(problem: Attention, config: MoonMathConfig, chip: Chip) -> Plan:
     items = tiling.items(lambda _: [groups.task(tiling, tile) for tile in range(tiling.tiles(lengths))])
 
     tail = len(items) % chip.cores
-    parts = tail_parts(tail, len(groups.blocks), chip.cores) if config.tail_split else 1
-    swizzle = config.swizzle and parts == 1
+    offered = tail_parts(tail, len(groups.blocks), chip.cores)
+    parts, heads = offered if config.tail_split else 1, len(items) // len(items.tasks)
+    swizzle, by_die = config.swizzle and parts == 1, swizzled(heads, len(items.tasks), chip.dispatch_domains)
     if swizzle:
-        items = items.take(swizzled(len(items) // len(items.tasks), len(items.tasks), chip.dispatch_domains))
+        items = items.take(by_die)
     whole = len(items) - tail * (parts > 1)
 
     launches = [groups.pre_pass()] if config.v_place == "l1" else []
@@ -70,7 +72,14 @@ def plan(problem: Attention, config: MoonMathConfig, chip: Chip) -> Plan:
         "tail_parts": parts,
         "swizzled": swizzle,
     }
-    return Plan(launches, {"waves": waves, "tile_kv": tile_kv}, facts)
+    unmoved = np.array_equal(by_die, np.arange(len(items))) and same_order(heads, chip)
+    notes = idle_keys(
+        config,
+        tail_split=offered == 1
+        and f"MoonMath's rule does not split a last round of {tail} workgroups with {len(groups.blocks)} steps each",
+        swizzle=unmoved or (parts > 1 and "a call whose tail is split keeps the plain order; see tail_split"),
+    )
+    return Plan(launches, {"waves": waves, "tile_kv": tile_kv}, facts, notes=notes)
 
 
 def tail_parts(tail: int, steps: int, cores: int) -> int:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.core import Core
 from kernels_ref._frontends.tiles.tensors import View
 from kernels_ref._frontends.tiles.tiles import Tile
@@ -89,3 +90,12 @@ def swizzled(heads: int, tiles: int, dies: int) -> Array:
     plain = np.arange(heads * tiles)
     grouped = heads // dies * dies * tiles
     return np.concatenate([plain[:grouped].reshape(-1, dies, tiles).swapaxes(1, 2).ravel(), plain[grouped:]])
+
+
+def same_order(heads: int, chip: Chip) -> str:
+    """Why a swizzle left the workgroups in the order that they had."""
+    if chip.dispatch_domains == 1:
+        return f"{chip.name} has one die"
+    if heads < chip.dispatch_domains:
+        return f"it takes a head for each of the {chip.dispatch_domains} dies, and this call has {heads}"
+    return "the workgroups are in that order already"

@@ -15,6 +15,7 @@ from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, 
 from kernels_ref._kernels.moa import openacc
 from kernels_ref._kernels.moa.bodies import three_passes
 from kernels_ref._library.copy import append_launches
+from kernels_ref._library.idle_keys import fewer_parts, idle_keys
 from kernels_ref._library.tiling import Tiling, cdiv, cut, style_for
 from kernels_ref._marks import DECODE, Generation
 from kernels_ref.problems.attention import Attention, Lengths
@@ -126,7 +127,11 @@ def plan(problem: Attention, config: MoaConfig, chip: Chip) -> Plan:
         tiling.merge(lambda lengths, _: len(passes.runs(lengths)), chip),
     ]
     chosen = {"tile_q": tiling.tile_q, "tile_kv": tiling.tile_kv, "cores": cores, "scores": scores}
-    return Plan(launches, chosen, {"score_bytes_per_item": needed})
+    notes = [
+        *idle_keys(config, pack_gqa=problem.workload.group == 1 and "each query head has a KV head of its own"),
+        *fewer_parts("splits", config.splits, max((len(passes.runs(n)) for n in problem.sequences), default=1)),
+    ]
+    return Plan(launches, chosen, {"score_bytes_per_item": needed}, notes=notes)
 
 
 def _fitting_tiles(problem: Attention, config: MoaConfig, chip: Chip) -> _Passes:
