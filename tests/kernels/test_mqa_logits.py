@@ -13,6 +13,7 @@ from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref.interface import prepare
 from kernels_ref.ir import count
 from kernels_ref.problems.logits import contest_workload
+from perfsim import simulate
 
 KERNEL = load_kernel("mqa-logits")
 SME, GPU = load_chip("kunpeng-lx2"), load_chip("h100")
@@ -181,7 +182,35 @@ def test_the_tail_is_written_only_with_clean_logits(chip):
     workload = {"seq_kv": [100, 30], "max_model_len": 5000}
     clean, plain = (counted(chip, {"clean_logits": value}, **workload).written["out"] for value in (True, False))
     assert (clean, plain) == (2 * 5000 * 4, 130 * 4)
-    assert counted(chip, **workload).written["out"] == (clean if chip is SME else plain)
+    assert counted(chip, **workload).written["out"] == clean
+    assert counted(chip, page_size=64, **workload).written["out"] == (clean if chip is SME else plain)
+
+
+def test_unpaged_deepgemm_cleans_by_default_which_takes_time():
+    workload = {"seq_q": "4k", "dtype": "fp8"}
+    default, plain = (simulate(KERNEL, GPU, workload, config) for config in ({}, {"clean_logits": False}))
+    assert default.config["clean_logits"] and default.write_bytes("requested") == 4096 * 4096 * 4
+    assert default.time_us > 1.03 * plain.time_us
+
+
+@pytest.mark.parametrize(
+    ("chip", "workload", "config", "note"),
+    [
+        (GPU, {"heads_q": 32, "seq_q": 9}, {}, None),
+        (GPU, {"page_size": 64, "seq_q": 2}, {}, None),
+        (SME, {"heads_q": 16, "page_size": 16, "seq_q": 3}, {}, None),
+        (GPU, {"heads_q": 16}, {}, "heads_q 32 or 64, not 16"),
+        (GPU, {"page_size": 16}, {}, "page_size 64, not 16"),
+        (GPU, {"page_size": 64, "seq_q": 3}, {}, "a paged seq_q of 1 or 2, not 3"),
+        (GPU, {"dtype": "bf16"}, {}, "dtype fp8, not bf16"),
+        (GPU, {"kv_dtype": "bf16"}, {}, "kv_dtype fp8, not bf16"),
+        (GPU, {}, {"schedule": "sme"}, "the sme schedule runs on sme only"),
+        (SME, {}, {"schedule": "deepgemm"}, "the deepgemm schedule runs on sm90 only"),
+    ],
+)
+def test_a_call_that_the_real_kernel_would_refuse_is_a_what_if(chip, workload, config, note):
+    notes = planned(chip, config, **{"seq_kv": 300, "dtype": "fp8"} | workload).plan.notes
+    assert [note in own and "what-if" in own for own in notes] == ([True] if note else [])
 
 
 @pytest.mark.parametrize("name", chip_names())

@@ -15,6 +15,8 @@ from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
 from kernels_ref._kernels.logits.bodies import Walk, fill_tail, pack_queries, score_blocks, score_pages
+from kernels_ref._kernels.logits.limits import ARCHITECTURES, what_if_notes
+from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import MAX_TASKS, cdiv, round_up, shrinking
 from kernels_ref._marks import EACH, Generation, Mark
 from kernels_ref.ir.formats import Array
@@ -28,10 +30,9 @@ class _Shipped(NamedTuple):
     rows: int
     keys: int
     stages: int
-    clean_logits: bool
 
 
-_SHIPPED = {"sme": _Shipped(512, 64, 2, True), "deepgemm": _Shipped(128, 256, 3, False)}
+_SHIPPED = {"sme": _Shipped(512, 64, 2), "deepgemm": _Shipped(128, 256, 3)}
 
 
 class LogitsConfig(Config):
@@ -46,7 +47,7 @@ class LogitsConfig(Config):
     tile_kv: TileSize | None = Field(None, description="Keys a block; by default up to 64 (sme) or 256, as fit")
     cores: Count | None = Field(None, description="Cores to use; by default all")
     clean_logits: Switch | None = Field(
-        None, description="Write -inf to the end of each row; by default sme does and deepgemm does not"
+        None, description="Write -inf to the end of each row; by default, except in deepgemm's paged call"
     )
 
 
@@ -147,13 +148,15 @@ def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
     if cores > chip.cores:
         raise Refusal(f"mqa-logits asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'.")
     stages = config.stages or _SHIPPED[name].stages
-    clean = _SHIPPED[name].clean_logits if config.clean_logits is None else config.clean_logits
+    w, clean = problem.workload, config.clean_logits
+    if clean is None:
+        clean = name == "sme" or not w.page_size
     tiles = _Tiles(problem, *_fitting(problem, config, name, chip), stages if config.prefetch else 1)
 
     if name == "sme":
         launches = _sme(tiles, cores, clean, chip)
     else:
-        items = _paged(tiles, cores) if problem.workload.page_size else _unpaged(tiles)
+        items = _paged(tiles, cores) if w.page_size else _unpaged(tiles)
         launches = [Launch("logits", items, overlap=True, cores=cores, resident=1)]
         if clean:
             tails = ((task, sequence, 0) for sequence, tokens in tiles.each for task in tiles.tail(tokens, tokens.keys))
@@ -166,7 +169,25 @@ def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
         "cores": cores,
         "clean_logits": clean,
     }
-    return Plan(launches, chosen, {"tokens_per_tile": tiles.tokens}, generation=f"logits-{name}")
+    notes = [*what_if_notes(name, w, chip), *_idle_keys(tiles, config, name)]
+    return Plan(launches, chosen, {"tokens_per_tile": tiles.tokens}, generation=f"logits-{name}", notes=notes)
+
+
+def _idle_keys(tiles: _Tiles, config: LogitsConfig, name: str) -> list[str]:
+    live = tiles.problem.live.values()
+    longest = max((lengths.queries for lengths in live), default=0)
+    # The first tile of a sequence sees the fewest keys.
+    firsts = (_Tokens(lengths, 0, min(tiles.tokens, lengths.queries)) for lengths in live)
+    return idle_keys(
+        config,
+        stages=not config.prefetch and "without prefetch there is one buffer",
+        prefetch=config.stages == 1 and "stages=1 leaves no buffer to fetch into",
+        tile_q=name == "sme"
+        and tiles.tokens > longest
+        and f"an sme tile stays within one sequence, and the longest has {longest * tiles.heads} rows",
+        clean_logits=all(tokens.keys >= tiles.problem.columns for tokens in firsts)
+        and "no row goes on past the keys that its tile sees",
+    )
 
 
 def _sme(tiles: _Tiles, cores: int, clean: bool, chip: Chip) -> list[Launch]:
@@ -310,7 +331,7 @@ KERNEL = Kernel(
     plan,
     LogitsConfig,
     home="kunpeng-lx2",
-    runs_on=("sme", "sm90"),
+    runs_on=tuple(ARCHITECTURES.values()),
     summary="DeepSeek's indexer logits over a paged cache, as the Arm SME contest kernel or DeepGEMM runs them",
     problem=Logits,
     space=space,

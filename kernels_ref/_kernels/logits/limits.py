@@ -1,0 +1,28 @@
+"""The calls that the real kernels take. Either schedule can be played on any other, as a what-if."""
+
+from hwspecs.interface import Chip
+from kernels_ref.problems.workload import Workload
+
+ARCHITECTURES = {"sme": "sme", "deepgemm": "sm90"}
+
+
+def what_if_notes(schedule: str, w: Workload, chip: Chip) -> list[str]:
+    """Why the real code of a schedule could not run a call. On a chip that has neither, `runs_on` says so."""
+    if chip.architecture not in ARCHITECTURES.values():
+        return []
+    if chip.architecture != (wanted := ARCHITECTURES[schedule]):
+        return [f"This is a what-if: the {schedule} schedule runs on {wanted} only, and {chip.name} is not one."]
+    limits = _deepgemm_limits(w) if schedule == "deepgemm" else []
+    return [f"This is a what-if: on Hopper, DeepGEMM takes only {'; '.join(limits)}."] if limits else []
+
+
+def _deepgemm_limits(w: Workload) -> list[str]:
+    taken: list[tuple[str, object, tuple[object, ...]]] = [
+        ("dtype", w.dtype, ("fp8",)),
+        ("heads_q", w.heads_q, (32, 64)),
+    ]
+    if w.kv_dtype != w.dtype:
+        taken.append(("kv_dtype", w.kv_dtype, ("fp8",)))
+    if w.page_size:
+        taken += [("page_size", w.page_size, (64,)), ("a paged seq_q of", max(1, *w.queries), (1, 2))]
+    return [f"{name} {' or '.join(map(str, own))}, not {value}" for name, value, own in taken if value not in own]
