@@ -140,6 +140,42 @@ def test_bytes_are_those_of_the_papers_table():
     assert merged["out_prefix"] + merged["out_own"] == 2 * batch * heads * 128 * 2
 
 
+@pytest.mark.parametrize("form", ["absorb", "typhoon"])
+def test_on_a_gpu_every_absorb_stage_is_flashinfers_mla_kernel_on_pages_of_one(form):
+    workload = {"batch": 5, "shared_prefix": 1000, "own_tokens": 700}
+    alone = {"batch": 5, "heads_q": 128, "heads_kv": 1, "seq_kv": 1700 if form == "absorb" else 700, "page_size": 1}
+    theirs = prepare("flashinfer", "h100", alone | {"latent": True, "head_dim": 576, "head_dim_v": 512})
+    s = planned(workload, {"form": form}, "h100")
+    stage = next(each for each in s.placed if each.launch.name == "absorb")
+    assert stage.generation == "flashinfer-mla"
+    assert stage.launch.items.core.tolist() == theirs.placed[0].launch.items.core.tolist()
+    assert counted(s, "absorb").marks["gather"] == counted(theirs, "attention").marks["gather"] > 0
+    baseline = planned(workload, {"form": form, "absorb_kernel": "flashmla"}, "h100")
+    assert "flashmla" in {each.generation for each in baseline.placed}
+
+
+@pytest.mark.parametrize("kernel", ["flashinfer", "flashmla", "catlass"])
+@pytest.mark.parametrize("chip", ["ascend-910b", "a100"])
+def test_each_absorb_kernel_matches_the_oracle(chip, kernel):
+    checked_output(planned(SMALL | AWKWARD[1], {"form": "typhoon", "absorb_kernel": kernel}, chip))
+
+
+@pytest.mark.parametrize(("batch", "form", "other"), [(127, "absorb", "typhoon"), (128, "typhoon", "absorb")])
+def test_the_authors_code_switches_at_a_batch_of_128(batch, form, other):
+    workload = SMALL | {"batch": batch, "shared_prefix": 200, "own_tokens": 9}
+    theirs = planned(workload, {"form": "authors"}, "h100")
+    assert (theirs.config["form"], theirs.plan.notes, theirs.plan.alternatives) == (form, [], [])
+    (note,) = planned(workload, {"form": other}, "h100").plan.notes
+    assert f"would run {form} here" in note
+
+
+def test_on_a_gpu_the_stages_are_combined_by_several_launches():
+    workload, config = SMALL | {"batch": 3, "shared_prefix": 100, "own_tokens": 9}, {"form": "typhoon"}
+    gpu, npu = ([name for name, *_ in outline(planned(workload, config, chip))] for chip in ("h100", "ascend-910b"))
+    assert gpu[-5:] == ["project out", "combine lse", "weigh prefix", "weigh own", "combine"]
+    assert npu[-2:] == ["project out", "combine"]
+
+
 def test_a_private_prefix_is_a_copy_for_each_request():
     workload, config = SMALL | {"batch": 3, "shared_prefix": 100, "own_tokens": 9}, {"form": "absorb"}
     s = planned(workload, config | {"private_prefix": True})

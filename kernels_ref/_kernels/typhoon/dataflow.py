@@ -2,26 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from hwspecs.interface import Chip
-from kernels_ref._frontends.tiles.core import Core
 from kernels_ref._frontends.tiles.tensors import Tensor, View
-from kernels_ref._frontends.tiles.work import Items, Launch, Task
+from kernels_ref._frontends.tiles.work import Body, Items, Launch, Task
+from kernels_ref._kernels.typhoon.combine import add_lses, add_outputs, combine_by_lse, weigh
 from kernels_ref._kernels.typhoon.stages import Stage
 from kernels_ref._library.copy import append_launches, copy_tasks
 from kernels_ref._library.projection import projection_tasks
-from kernels_ref._library.softmax import Softmax, WithLse
+from kernels_ref._library.softmax import WithLse
 from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.mla import Mla
-
-
-def combine_by_lse(core: Core, *, parts: tuple[WithLse, WithLse], out: View) -> None:
-    """Merge the normalised outputs of two key ranges. Each is a softmax state whose weights sum to 1."""
-    tiles = [[core.load(view, space="registers") for view in part] for part in parts]
-    first, second = (Softmax(lse, core.full(lse.rows, 1, 1.0, format=lse.format), output) for output, lse in tiles)
-    state = first.merge(core, second)
-    core.merged(*state)
-    core.store(out, core.convert(state.result(core), out.format))
 
 
 def common_keys(problem: Mla) -> int:
@@ -69,7 +61,8 @@ class Dataflow:
     def absorb(self, private_prefix: bool) -> Stage:
         """Stage 2 on latents. It lies between `project_queries` and `project_outputs`."""
         absorbed, heads = self.problem.absorbed, self.problem.workload.heads_q
-        k, out = self._after_common(replace(absorbed.k, copied=private_prefix)), absorbed.out.at(pack=heads)
+        copied = private_prefix and self.common < self.problem.workload.shared_prefix
+        k, out = self._after_common(replace(absorbed.k, copied=copied)), absorbed.out.at(pack=heads)
         to = WithLse(out, self._results["own"][1].at(pack=heads)) if self.common else out
         return Stage("absorb", _reshaped(absorbed, seq_kv=self.rest), absorbed.q.at(pack=heads), k, None, to)
 
@@ -103,18 +96,30 @@ class Dataflow:
         ]
         return [self._on_each_head("expand", tasks), *append_launches(problem.expanded, self.chip)]
 
-    def combine(self) -> Launch:
-        problem, chip = self.problem, self.chip
-        parts = [WithLse(out.at(joined=True), lse.at(joined=True)) for out, lse in self._results.values()]
-        out = problem.out.at(joined=True)
-        room = int(chip.capacity("registers") // (32 * chip.resident * out.shape[1]))
-        tile = max(1, min(problem.tokens, room))
-        pieces = [(start, min(tile, problem.tokens - start)) for start in range(0, problem.tokens, tile)]
-        tasks = [
-            Task(combine_by_lse, parts=tuple(p.rows(*at, tile=tile) for p in parts), out=out.rows(*at, tile=tile))
-            for at in pieces
+    def combine(self) -> list[Launch]:
+        """One launch; or on a GPU, where the authors' code leaves this to PyTorch, one for each operation."""
+        prefix, own = (WithLse(out.at(joined=True), lse.at(joined=True)) for out, lse in self._results.values())
+        out = self.problem.out.at(joined=True)
+        if not self.chip.has("warps"):
+            return [self._by_rows("combine", combine_by_lse, first=prefix, second=own, out=out)]
+        output, lse = self._results["own"]
+        whole = replace(lse, name="lse_whole").at(joined=True)
+        first, second = (replace(output, name=f"weighed_{n}", format=lse.format).at(joined=True) for n in self._results)
+        return [
+            self._by_rows("combine lse", add_lses, first=prefix.lse, second=own.lse, out=whole),
+            self._by_rows("weigh prefix", weigh, part=prefix, whole=whole, out=first),
+            self._by_rows("weigh own", weigh, part=own, whole=whole, out=second),
+            self._by_rows("combine", add_outputs, first=first, second=second, out=out),
         ]
-        return self._on_each_head("combine", tasks)
+
+    def _by_rows(self, name: str, body: Body, **views: View | WithLse) -> Launch:
+        """A body on each head's tokens, as many at a time as the registers hold."""
+        tokens, chip = self.problem.tokens, self.chip
+        room = int(chip.capacity("registers") // (32 * chip.resident * self.problem.out.shape[3]))
+        tile = max(1, min(tokens, room))
+        pieces = [(start, min(tile, tokens - start)) for start in range(0, tokens, tile)]
+        rows: list[dict[str, Any]] = [{key: view.rows(*at, tile=tile) for key, view in views.items()} for at in pieces]
+        return self._on_each_head(name, [Task(body, **own) for own in rows])
 
     @cached_property
     def _results(self) -> dict[str, tuple[Tensor, Tensor]]:

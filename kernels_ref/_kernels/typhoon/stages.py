@@ -11,6 +11,8 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Buffer, Launch, Plan, Task
 from kernels_ref._kernels.nvidia.common import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, fit, gpu_style
+from kernels_ref._kernels.nvidia.flashinfer import FlashInferConfig
+from kernels_ref._kernels.nvidia.flashinfer import _mla as flashinfer_mla
 from kernels_ref._kernels.nvidia.flashmla import PAGE, flashmla_plan
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.softmax import Style, WithLse
@@ -18,6 +20,7 @@ from kernels_ref._library.tiling import Tiling, cdiv, round_up, style_for
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention, Lengths
 
+STAGE_KEYS = ("tile_q", "tile_kv", "stages", "splits")
 _MOST_ROWS = 128
 _FLASHMLA_ROWS = 64
 _HOPPER_KEYS = 128
@@ -52,6 +55,31 @@ class StageTiling(PaddedTiling):
         return replace(super().partial, name=f"{self.stage.name}_partial", label="partial")
 
 
+class _Operand(NamedTuple):
+    """Stands in for a tensor of a problem, and gives a stage's view wherever a plan asks for one."""
+
+    shape: tuple[int, ...]
+    view: Any
+
+    def at(self, **_: int) -> Any:
+        return self.view
+
+
+class _UnpaddedLse(WithLse):
+    def columns(self, start: int, count: int, *, tile: int) -> WithLse:
+        return self
+
+
+class _PagedStage(Attention):
+    """A stage as a problem of its own, for FlashInfer's planner. The authors' code gives that pages of one key."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage.shapes.workload.model_copy(update={"page_size": 1}))
+        to = _UnpaddedLse(*stage.to) if isinstance(stage.to, WithLse) else stage.to
+        for name, view in (("q", stage.q), ("k", stage.k), ("out", to)):
+            setattr(self, name, _Operand(getattr(self, name).shape, view))
+
+
 def naive(stage: Stage, config: GpuConfig, chip: Chip, backend: str) -> Plan:
     """Attention over expanded keys, head by head. On GPUs it follows one of FlashInfer's back ends."""
     height = _even_rows(stage.shapes.q.shape[2])
@@ -76,21 +104,26 @@ def naive(stage: Stage, config: GpuConfig, chip: Chip, backend: str) -> Plan:
     return _queued(tiling, stage.name, config, chip, generation="flash")
 
 
-def absorb(stage: Stage, config: GpuConfig, chip: Chip) -> Plan:
-    """Attention over latents, with all heads as rows: CATLASS's kernel on Ascend, and FlashMLA elsewhere."""
-    tiling = _absorb_tiling(stage, config, chip)
-    if chip.hands_over:
-        return _queued(tiling, stage.name, config, chip, buffers=_page_buffers(tiling), generation="flash-decode")
-    planned = flashmla_plan(tiling, chip, splits=config.splits, name=stage.name)
-    attention, merge = (replace(launch, generation=planned.generation) for launch in planned.launches)
-    return Plan([attention, replace(merge, name=f"{stage.name} merge")], _sizes(tiling, planned.config["splits"]))
-
-
-def _absorb_tiling(stage: Stage, config: GpuConfig, chip: Chip) -> PaddedTiling:
+def absorb(stage: Stage, config: GpuConfig, chip: Chip, kernel: str) -> Plan:
+    """Attention over latents, with all heads as rows, as FlashInfer, FlashMLA or CATLASS runs it."""
     style = gpu_style(stage.shapes, chip, stages=config.stages or 2)
-    if not chip.hands_over:
-        return fit(lambda m, n: _tiling(stage, m, n, style), (_FLASHMLA_ROWS, PAGE), config, chip)
+    if kernel == "catlass":
+        tiling = _catlass_tiling(stage, style, config, chip)
+        return _queued(tiling, stage.name, config, chip, buffers=_page_buffers(tiling), generation="flash-decode")
+    if kernel == "flashmla":
+        tiling = fit(lambda m, n: _tiling(stage, m, n, style), (_FLASHMLA_ROWS, PAGE), config, chip)
+        planned = flashmla_plan(tiling, chip, splits=config.splits)
+        sizes = _sizes(tiling, planned.config["splits"])
+    else:
+        backend = "fa3" if chip.has("warpgroups") else "fa2"
+        settings = FlashInferConfig.parse(config.model_dump() | {"backend": backend})
+        planned = flashinfer_mla(_PagedStage(stage), settings, chip)
+        sizes = {key: planned.config[key] for key in STAGE_KEYS}
+    attention, merge = (replace(launch, generation=planned.generation) for launch in planned.launches)
+    return Plan([replace(attention, name=stage.name), replace(merge, name=f"{stage.name} merge")], sizes)
 
+
+def _catlass_tiling(stage: Stage, style: Style, config: GpuConfig, chip: Chip) -> PaddedTiling:
     # Each step hands over a whole output tile. With more than 64 rows it pays to take up to four pages a step,
     # although K then leaves L1 before it can serve as V.
     w = stage.shapes.workload
@@ -159,7 +192,7 @@ def _queued(tiling: PaddedTiling, name: str, config: GpuConfig, chip: Chip, **la
 
     merge = split.merge(lambda lengths, tile: len(runs(lengths, tile)), chip)
     merge = replace(merge, name=f"{name} merge", generation=launch["generation"])
-    return Plan([Launch(name, split.items(tasks), overlap=True, **launch), merge], _sizes(split, splits))
+    return Plan([Launch(name, split.items(tasks), overlap=True, **launch), merge], _sizes(split, split.max_parts))
 
 
 def _sizes(tiling: Tiling, splits: int) -> dict[str, int]:
