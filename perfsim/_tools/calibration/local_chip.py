@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from hwspecs.support.files import write_text
+from perfsim._tools.calibration.local_gpu import LocalGpu
 
 _HEADER = "# A rough description of the measured device. Correct it from its data sheet, then calibrate.\n"
 _CPU_CLOCK = 3e9
@@ -15,21 +16,25 @@ _CPU_CLOCK = 3e9
 _HEADROOM = 1.25
 
 
-def write_local_chip(torch: Any, device: str, path: Path) -> Path:
+def write_local_chip(torch: Any, gpu: LocalGpu | None, path: Path) -> Path:
     """Write the file, unless it is there already: the user may have corrected it."""
     if not path.exists():
-        data = _cpu(torch) if device == "cpu" else _gpu(torch, device)
+        data = _gpu(torch, gpu) if gpu else _cpu(torch)
         write_text(path, _HEADER + tomli_w.dumps({"schema": 1, **data}))
     return path
 
 
-def _gpu(torch: Any, device: str) -> dict[str, Any]:
-    card = torch.cuda.get_device_properties(device)
-    base = "mi300x" if torch.version.hip else "h100" if card.major == 9 else "a100" if card.minor == 0 else "l40s"
+def _gpu(torch: Any, gpu: LocalGpu) -> dict[str, Any]:
+    card, device = gpu.card, gpu.device
     data = torch.empty(2**28, dtype=torch.uint8, device=device)
     bandwidth = 2 * len(data) / _best(lambda: (data.clone(), torch.cuda.synchronize(device)))
     dram = {"capacity": f"{card.total_memory} B", "bandwidth": f"{_HEADROOM * bandwidth / 1e9:.0f} GB/s"}
-    return {"base": base, "description": card.name, "cores": card.multi_processor_count, "dram": dram}
+    return {
+        "base": gpu.nearest_chip().name,
+        "description": card.name,
+        "cores": card.multi_processor_count,
+        "dram": dram,
+    }
 
 
 def _cpu(torch: Any) -> dict[str, Any]:

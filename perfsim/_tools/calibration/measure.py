@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hwspecs.interface import chip_names, load_chip
+from hwspecs.interface import Chip, load_chip
 from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.files import FilePath, check_writable, write_text
 from kernels_ref.problems.problem import refuse_fields
@@ -15,12 +15,13 @@ from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields
 from perfsim._pipeline import Progress
 from perfsim._request.case import read_case
 from perfsim._tools.calibration.local_chip import write_local_chip
+from perfsim._tools.calibration.local_gpu import LocalGpu
 from perfsim._tools.explore.grid import Grid, Vary
 from perfsim._tools.tables import csv_text
 
 _COLUMNS = (
     *("suite", "hardware", "kernel", "batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "head_dim", "head_dim_v"),
-    *("dtype", "kv_dtype", "causal", "timing", "cache", "time_us", "device", "error"),
+    *("dtype", "kv_dtype", "causal", "timing", "cache", "time_us", "device", "error", "note"),
 )
 _TYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PASS_S = 0.02
@@ -41,7 +42,7 @@ def measure(
     """Time scaled_dot_product_attention over a grid (default: some decode and prefill shapes), and write `out`.
 
     `hardware` and `kernel` are what the table says was timed. A device that is no built-in chip gets a
-    starting chip file beside the table.
+    starting chip file beside the table. The column `note` says what to know before relying on the rows.
     """
     try:
         import torch
@@ -56,20 +57,19 @@ def measure(
         raise InputError(
             f"The device '{device}' is not available to PyTorch here. Use cpu, or cuda where there is one."
         )
-    kernel = kernel or ("fa2" if on_gpu else "flash")  # PyTorch's CUDA kernel is FlashAttention-2
+    if on_gpu and device not in ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]:
+        raise InputError(f"There is no device '{device}'. Use cuda:N, with N below {torch.cuda.device_count()}.")
+    gpu = LocalGpu(torch, device) if on_gpu else None
+    kernel, name = kernel or (gpu.kernel if gpu else "flash"), gpu.card.name if gpu else "cpu"
     shapes = _shapes(kernel, {"dtype": "bf16" if on_gpu else "fp32"} | given_fields(workload), vary, on_gpu)
-    name = torch.cuda.get_device_name(device) if on_gpu else "cpu"
-    if hardware is not None:
-        load_chip(hardware)
-    hardware = hardware or next((chip for chip in chip_names() if chip in name.lower().replace("-", " ").split()), None)
-    if hardware is None:
-        hardware = write_local_chip(torch, device, Path(out).with_name(f"{Path(out).stem}-chip.toml")).name
+    hardware, notes = _hardware(torch, gpu, hardware, Path(out))
+    note = " ".join([*(gpu.kernel_notes() if gpu else ()), *notes]) or None
 
     rows: list[dict[str, Any]] = []
     try:
         for shape in shapes:
             row = shape.model_dump() | {"hardware": hardware, "kernel": kernel, "timing": "host", "cache": "warm"}
-            row |= {"suite": "measured-" + ("decode" if shape.seq_q == 1 else "prefill"), "device": name}
+            row |= {"suite": "measured-" + ("decode" if shape.seq_q == 1 else "prefill"), "device": name, "note": note}
             try:
                 row["time_us"] = round(1e6 * _seconds(torch, shape, device, repeats), 3)
             except (RuntimeError, Refusal) as error:  # out of memory, or a shape that the kernel does not take
@@ -81,6 +81,26 @@ def measure(
         if rows:
             write_text(out, csv_text(_COLUMNS, rows))
     return rows
+
+
+def _hardware(torch: Any, gpu: LocalGpu | None, given: str | None, out: Path) -> tuple[str, list[str]]:
+    """The chip that the table names, and notes on how the device differs from it."""
+    if given is not None:
+        return given, _unlike(gpu, load_chip(given))
+    notes = []
+    if gpu is not None:
+        if gpu.is_a(nearest := gpu.nearest_chip()):
+            return nearest.name, []
+        notes = _unlike(gpu, nearest)
+    path = write_local_chip(torch, gpu, out.with_name(f"{out.stem}-chip.toml"))
+    notes.append(f"The table names {path.name}, a rough description of this device for you to correct.")
+    # The file may be left from another card.
+    return path.name, notes + _unlike(gpu, load_chip(path))
+
+
+def _unlike(gpu: LocalGpu | None, chip: Chip) -> list[str]:
+    differences = gpu.differences(chip) if gpu else []
+    return [f"This device is not {chip.name}: {'; '.join(differences)}."] if differences else []
 
 
 def _shapes(kernel: str, fields: dict[str, Any], vary: Vary | None, on_gpu: bool) -> list[Workload]:
