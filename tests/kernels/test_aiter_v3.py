@@ -71,6 +71,13 @@ def test_each_query_head_and_tile_reads_all_keys():
     assert counts.written == {"out": 600 * row}
 
 
+def test_the_fp8_kernel_writes_bf16():
+    workload = {"heads_q": 2, "seq_q": 100, "dtype": "fp8"}
+    assert count(*planned(**workload).launches, chip=MI300X).written == {"out": 2 * 100 * 128 * 2}
+    output = execute(KERNEL, workload).output
+    assert output.dtype == ml_dtypes.bfloat16 and (output.astype(ml_dtypes.float8_e4m3fn).astype("f4") != output).any()
+
+
 def test_causal_pairs_halve_the_grid_and_are_equally_long():
     (launch,) = planned(seq_q=2048, causal=True).placed
     steps = [

@@ -15,7 +15,7 @@ from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import Tiling, cdiv, shrinking, style_for
 from kernels_ref._marks import Generation
 from kernels_ref.ir.formats import Array, Rounding
-from kernels_ref.problems.attention import Attention, Lengths
+from kernels_ref.problems.attention import Attention, Lengths, WideOutput
 from kernels_ref.problems.problem import refuse_fields
 
 
@@ -138,6 +138,7 @@ KERNEL = Kernel(
     home="mi300x",
     runs_on=("gfx942",),
     summary="AMD's assembly forward attention for MI300X, and the baseline of moonmath",
+    problem=WideOutput,
     defaults={"dtype": "bf16"},
     space={"swizzle": [True, False]},
     optional_space={"rounding": ["rtne", "rtna", "rtz"], "tile_q": [64, 128, 256], "tile_kv": [32, 64]},
