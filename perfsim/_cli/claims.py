@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from perfsim._cli import options
 from perfsim._cli.options import Jobs, Json, ProfileFile
-from perfsim._cli.output import progress_bar, show, show_json
+from perfsim._cli.output import progress_bar, remark, show, show_json
 
 
 def claims(
@@ -29,12 +29,19 @@ def claims(
     with progress_bar("Checking") as progress:
         outcomes = check_claims(*names or (), profile=profile, jobs=jobs, progress=progress)
     surprises = [outcome.name for outcome in outcomes if not outcome.passed]
+    if json or markdown:
+        for outcome in outcomes:
+            for warning in outcome.warnings:
+                remark(f"Warning: {outcome.name}: {warning}")
     if json:
         show_json([outcome.to_dict() for outcome in outcomes])
     elif markdown:
         print(page(outcomes), end="")
     else:
-        tally = "; ".join(f"{verdict}: {count}" for verdict, count in Counter(o.verdict for o in outcomes).items())
-        show(*map(str, outcomes), tally + (f". FAILED: {', '.join(surprises)}" if surprises else ". All as expected."))
+        tally = "; ".join(f"{finding}: {count}" for finding, count in Counter(o.finding for o in outcomes).items())
+        warned = [outcome.name for outcome in outcomes if outcome.warnings]
+        named = {"FAILED": surprises, "With warnings": warned}
+        ending = ". ".join(f"{title}: {', '.join(own)}" for title, own in named.items() if own) or "All as expected"
+        show(*map(str, outcomes), f"{tally}. {ending}.")
     if surprises:
         options.fail()

@@ -11,15 +11,15 @@ from kernels_ref.ir.formats import FORMATS
 from kernels_ref.problems.workload import Workload, merge_fields
 from perfsim._profiles.profile import Profile
 from perfsim._request.case import read_case
+from perfsim._results.result import WRITE_BACK
 from perfsim._tools.claims.claim import Claim
 from perfsim._tools.claims.formula import Formula
+from perfsim._tools.claims.observed import Absent, Ground, Numbers
 from perfsim._tools.explore.grid import MAX_POINTS, Grid, Point
 
-# A run that never touches one of these moves 0 bytes of it; any other name has to occur.
-_USUAL_TENSORS = ("q", "k", "v", "out", "partial", "message", "handover", "scores", "kv")
+# A run that has none of these moves 0 bytes of it, and a warning says so; any other name has to occur.
+_OPERANDS, _OPTIONAL = ("q", "k", "v", "out", "kv"), ("partial", "message", "handover", "scores")
 _NOT_NUMBERS = ("kernel", "hardware")
-
-Numbers = dict[str, float]
 
 
 class Case(NamedTuple):
@@ -29,6 +29,30 @@ class Case(NamedTuple):
     point: Point
     baseline: Point | None
     given: Numbers
+
+
+class Run(NamedTuple):
+    """What a claim keeps of a result."""
+
+    numbers: Numbers
+    inputs: frozenset[str]
+    tensors: tuple[str, ...]
+    levels: tuple[str, ...]
+    ground: Ground
+    notes: tuple[str, ...]
+    call: tuple[Any, ...]
+
+    def absent(self, name: str) -> Absent | None:
+        """Why one of the numbers is only a stand-in for traffic that cannot occur, if it is."""
+        if not (match := re.fullmatch(rf"(\w+)_(?:read|write)_({'|'.join(_OPERANDS + _OPTIONAL)})", name)):
+            return None
+        level, tensor = match.groups()
+        if level not in self.levels:
+            return Absent(f"{self.ground.hardware} has no level '{level}'; it has {', '.join(self.levels)}", False)
+        if tensor in self.tensors:  # none of it reached this level
+            return None
+        has = ", ".join(self.tensors) or "none"
+        return Absent(f"{self.ground.kernel} has no tensor '{tensor}' here; it has {has}", tensor in _OPTIONAL)
 
 
 def cases_of(claim: Claim) -> list[Case]:
@@ -58,7 +82,7 @@ def cases_of(claim: Claim) -> list[Case]:
     return found
 
 
-def numbers_of(profile: Profile | str | None, run: tuple[Point, bool]) -> Numbers | str:
+def run_of(profile: Profile | str | None, run: tuple[Point, bool]) -> Run | str:
     """Every name that a run defines, or else why it cannot run."""
     point, check = run
     try:
@@ -70,7 +94,7 @@ def numbers_of(profile: Profile | str | None, run: tuple[Point, bool]) -> Number
         f"{level}_{way}_{tensor}": 0
         for level in ("requested", *result.ceilings.bandwidth, "noc")
         for way in ("read", "write")
-        for tensor in _USUAL_TENSORS
+        for tensor in (*_OPERANDS, *_OPTIONAL)
     }
     numbers |= {"chip_cores": chip.cores, "chip_clock": chip.clock, "chip_dram_bandwidth": chip.dram.bandwidth}
     numbers |= {"chip_peak_flops": result.ceilings.tflops * 1e12}
@@ -80,7 +104,20 @@ def numbers_of(profile: Profile | str | None, run: tuple[Point, bool]) -> Number
         stages[name] = stages.get(name, 0) + stage.time_us
     numbers |= stages | {f"{name}_busy": share for name, share in result.utilization.items()}
     workload = point.kernel().problem.workload_type.parse(result.workload)
-    return numbers | _inputs(workload, result.config | point.labels) | result.numbers()
+    own = result.numbers()
+    return Run(
+        numbers | _inputs(workload, result.config | point.labels) | own,
+        frozenset(_inputs(workload, result.replay.config | point.labels).keys() - own.keys()),
+        tuple(
+            dict.fromkeys(
+                [*result.compulsory_bytes, *(row.tensor for row in result.traffic if row.tensor != WRITE_BACK)]
+            )
+        ),
+        ("requested", *result.ceilings.bandwidth, *(["noc"] if result.noc else [])),
+        Ground.of(result),
+        tuple(result.notes),
+        (result.workload, result.config, result.cache, result.timing, result.replay.chip),
+    )
 
 
 def _inputs(workload: Workload, settings: Mapping[str, Any]) -> Numbers:

@@ -35,7 +35,7 @@ class Claim(Model):
     baseline: dict[str, Any] = {}
     check: bool = False
     measured: Expression | None = None
-    over: Literal["each", "max", "min", "mean", "geomean"] = "each"
+    over: Literal["each", "max", "min", "mean", "geomean", "range"] = "each"
     formula: Expression | None = None
     at_most: Expression | None = None
     at_least: Expression | None = None
@@ -43,7 +43,8 @@ class Claim(Model):
     only_when: list[dict[str, Any]] | dict[str, Any] = []
     condition: str = ""
     unchecked: str = ""
-    expect: Verdict = "holds"
+    on_hardware: bool = False
+    expect: Literal[Verdict, "not reproduced"] = "holds"
     note: str = ""
 
     @model_validator(mode="after")
@@ -54,6 +55,8 @@ class Claim(Model):
             raise ValueError("'measured' is missing. Add what to take from the result, such as \"dram_read_k\".")
         if (self.formula is None) == (self.at_most is None and self.at_least is None):
             raise ValueError("it needs either a 'formula', or bounds: 'at_most', 'at_least' or both.")
+        if self.over == "range" and (self.at_least is None or self.at_most is None):
+            raise ValueError("over = \"range\" needs both of its ends. Give 'at_least' and 'at_most'.")
         self.formulas()
         return self
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from hwspecs.support.errors import Refusal
 from kernels_ref import evidence
-from kernels_ref.interface import execute
+from kernels_ref.interface import execute, load_kernel
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.problem import Arrays
 from perfsim._pipeline import simulate
 from perfsim._profiles.profile import ProfileLike
-from perfsim._tools.claims.verdict import Observed
+from perfsim._tools.claims.observed import Ground, Observed
 
 Cases = Iterator[Observed]
 
@@ -51,15 +53,18 @@ def mla_forms(profile: ProfileLike) -> Cases:
 
 def typhoon_gains(profile: ProfileLike) -> Cases:
     for chip in ("ascend-910b", "h100"):
-        gains = []
+        gains, results = [], []
         for prefix in _PROMPTS:
             workload = {"batch": 256, "shared_prefix": prefix, "own_tokens": 312}
             times = [
                 simulate("typhoon-mla", chip, workload, {"form": f}, profile=profile) for f in ("absorb", "typhoon")
             ]
             gains.append(times[0].time_us / times[1].time_us)
+            results += times
+        grounds, notes = tuple(map(Ground.of, results)), tuple(note for own in results for note in own.notes)
         for prefix, gain, shorter in zip(_PROMPTS[1:], gains[1:], gains, strict=False):
-            yield Observed({"hardware": chip, "shared_prefix": prefix}, {"gain": gain, "shorter_gain": shorter})
+            labels = {"hardware": chip, "shared_prefix": prefix}
+            yield Observed(labels, {"gain": gain, "shorter_gain": shorter}, grounds, notes)
 
 
 def ulps_from_aiter(profile: ProfileLike) -> Cases:
@@ -82,9 +87,18 @@ def specials_against_aiter(profile: ProfileLike) -> Cases:
 
 
 def repeats(profile: ProfileLike) -> Cases:
+    """What differs between real runs is the order in which workgroups run, so the second run reverses it."""
+    kernel = load_kernel("moonmath")
+
+    def backwards(*given: Any) -> Any:
+        plan = kernel.plan(*given)
+        launches = [replace(own, items=own.items.take(np.arange(len(own.items))[::-1])) for own in plan.launches]
+        return replace(plan, launches=launches)
+
     for split in (True, False):
         first, second = (
-            execute("moonmath", {"seq_q": 400, "seq_kv": 3200}, config={"tail_split": split}) for _ in "12"
+            execute(own, {"seq_q": 400, "seq_kv": 3200}, config={"tail_split": split})
+            for own in (kernel, replace(kernel, plan=backwards))
         )
         differing = np.count_nonzero(first.output.view(np.uint16) != second.output.view(np.uint16))
         yield Observed({"tail_split": split}, {"differing": int(differing)})

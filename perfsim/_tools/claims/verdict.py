@@ -1,156 +1,94 @@
 """From the numbers of a claim's cases to its verdict."""
 
-import math
-import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from hwspecs.support.errors import InputError, suggestion
 from perfsim._results.display import format_settings
+from perfsim._tools.claims import vacuity
 from perfsim._tools.claims.claim import Claim, Verdict
+from perfsim._tools.claims.comparing import RELATIONS, Comparison, compare, number
 from perfsim._tools.claims.formula import Formula
+from perfsim._tools.claims.observed import Observed, is_predicted
+from perfsim._tools.claims.outcome import Finding, Outcome
 
-# Two ways to one real number may differ in their last bits.
-_ROUNDING = 1e-12
-_OVER: dict[str, Callable[[list[float]], float]] = {
-    "max": max,
-    "min": min,
-    "mean": statistics.fmean,
-    "geomean": lambda values: statistics.geometric_mean(values) if min(values) > 0 else 0.0,
-}
-
-
-class Observed(NamedTuple):
-    labels: dict[str, Any]
-    numbers: Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One case's measured value against what the claim asks of it."""
-
-    case: dict[str, Any]
-    measured: float
-    relation: str
-    expected: float
-    ratio: float | None
-    passed: bool
-
-    def __str__(self) -> str:
-        where = f"{format_settings(self.case)}: " if self.case else ""
-        ratio = "" if self.ratio is None else f" (ratio {self.ratio:.6g})"
-        return f"{where}measured {number(self.measured, 6)}, expected {self.relation}{number(self.expected, 6)}{ratio}"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`passed` says that the verdict is the expected one, which for most claims is that they hold."""
-
-    name: str
-    source: str
-    claimed: str
-    ours: str
-    verdict: Verdict
-    detail: str
-    """The condition under which it holds, or the reason why it cannot be checked."""
-    expected: Verdict
-    passed: bool
-    fitted: str
-    note: str
-    cases: int
-    failures: int
-    smallest_failure: Comparison | None
-
-    @property
-    def sentence(self) -> str:
-        joint = " " if self.verdict == "holds only when" else ": "
-        return self.verdict + (joint + self.detail if self.detail else "")
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"schema": 1, **asdict(self)}
-
-    def __str__(self) -> str:
-        lines = [f"{self.name}: {self.sentence}" + ("" if self.passed else f"  <- expected: {self.expected}")]
-        failure = (
-            f"{self.smallest_failure}; {self.failures} of {self.cases} cases fail" if self.smallest_failure else ""
-        )
-        rows = {"source": self.source, "claimed": self.claimed, "ours": self.ours, "fitted to": self.fitted}
-        rows |= {"smallest failing case": failure, "note": self.note}
-        return "\n".join(lines + [f"    {name}: {text}" for name, text in rows.items() if text])
+_TAKEN = {"max": "the largest", "min": "the smallest", "mean": "the mean", "geomean": "the geometric mean"}
 
 
 def judge(claim: Claim, observed: Sequence[Observed]) -> Outcome:
     formulas = claim.formulas()
     for key in (key for condition in _conditions(claim) for key in condition if key not in observed[0].labels):
         raise InputError(f"only_when names '{key}', which is not varied. {suggestion(key, observed[0].labels)}")
-    ordered = sorted(observed, key=lambda case: (case.numbers.get("flops", 0), case.numbers.get("requested_bytes", 0)))
-    values = [formulas["measured"](case.numbers) for case in ordered]
-    if claim.over == "each":
-        compared = [_compare(claim, formulas, case, value) for case, value in zip(ordered, values, strict=True)]
-    else:
-        compared = [_compare(claim, formulas, Observed({}, ordered[0].numbers), _OVER[claim.over](values))]
+    cases = sorted(observed, key=lambda case: (case.numbers.get("flops", 0), case.numbers.get("requested_bytes", 0)))
+    compared = compare(claim, formulas, cases)
     failed = [comparison for comparison in compared if not comparison.passed]
     inside = [comparison for comparison in compared if _meets(comparison.case, claim)]
 
     verdict: Verdict = "holds" if not failed else "does not hold"
-    detail, ours = "", _summary(compared)
+    detail, ours, passing = "", _measured(compared), [] if failed else cases
+    found = ours
     if failed and inside and all(comparison.passed for comparison in inside):
         verdict, detail = "holds only when", claim.condition or " or ".join(map(format_settings, _conditions(claim)))
-        ours = f"then {_summary(inside)}; else {_summary(failed)}"
+        ours = f"then {_measured(inside)}; else {_measured(failed)}"
+        found = f"{_measured(inside)} then, and {_measured(failed)} otherwise"
+        passing = [case for case in cases if _meets(case.labels, claim)]
     elif claim.over != "each":
-        ours += f" ({claim.over} of {len(values)} cases)"
+        ours += f" ({claim.over} of {len(cases)} cases)"
+        span = " to ".join(number(comparison.measured) for comparison in compared)
+        found = f"{span} as {_TAKEN.get(claim.over, 'the range')} of {len(cases)} cases"
     if claim.unchecked and not failed:  # what was measured is needed for the claim, but does not prove it
-        verdict, detail = "cannot be checked", claim.unchecked
-    return _outcome(claim, ours, verdict, detail, len(compared), failed, verdict == claim.expect)
+        verdict, detail, passing = "cannot be checked", claim.unchecked, []
+
+    predicted = claim.on_hardware or any(is_predicted(name) for own in formulas.values() for name in own.names)
+    finding: Finding = "not reproduced" if predicted and verdict == "does not hold" else verdict
+    warnings = vacuity.absences(cases)
+    if any(_conditions(claim)) and not inside:
+        cause = "no case has those values" if claim.over == "each" else f"over = {claim.over} joins the cases"
+        warnings.append(f"only_when has no effect, because {cause}.")
+    if passing and (why := vacuity.why_untested(claim, formulas, passing)):
+        finding = "not tested"
+        warnings.append(f"It passes without a test, because {why}.")
+    elif passing and vacuity.holds_without_effect(claim, formulas, passing):
+        warnings.append("It would also hold if the baseline made no difference. To claim an effect, narrow its bounds.")
+    return _outcome(
+        claim,
+        ours=ours,
+        verdict=verdict,
+        detail=detail,
+        passed=claim.expect in (verdict, finding),
+        cases=len(compared),
+        failures=len(failed),
+        smallest_failure=failed[0] if failed else None,
+        finding=finding,
+        found=f"{found}, against {_asked(claim, formulas, cases)}",
+        predicted=predicted,
+        basis=tuple(dict.fromkeys(ground for case in cases for ground in case.grounds)),
+        notes=tuple(dict.fromkeys(note for case in cases for note in case.notes)),
+        warnings=tuple(warnings),
+    )
 
 
 def unchecked(claim: Claim, reason: str) -> Outcome:
     """A claim that lacks only something on this computer, such as a compiler, is no failure."""
-    return _outcome(claim, "", "cannot be checked", reason, 0, [], True)
-
-
-def number(value: float, digits: int = 3) -> str:
-    if value == int(value) and abs(value) < 1e18:
-        return f"{int(value):,}"
-    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
-
-
-def _outcome(
-    claim: Claim, ours: str, verdict: Verdict, detail: str, cases: int, failed: list[Comparison], passed: bool
-) -> Outcome:
-    signs = {"=": claim.formula, ">=": claim.at_least, "<=": claim.at_most}
-    stated = f"{claim.measured} " + " and ".join(
-        f"{sign} {bound}" for sign, bound in signs.items() if bound is not None
+    nothing = {"ours": "", "cases": 0, "failures": 0, "smallest_failure": None}
+    return _outcome(
+        claim, verdict="cannot be checked", finding="cannot be checked", detail=reason, passed=True, **nothing
     )
+
+
+def _outcome(claim: Claim, **fields: Any) -> Outcome:
+    signs = {"=": claim.formula, ">=": claim.at_least, "<=": claim.at_most}
+    stated = " and ".join(f"{sign} {bound}" for sign, bound in signs.items() if bound is not None)
     return Outcome(
         name=claim.name,
         source=claim.source,
-        claimed=claim.claimed or stated,
-        ours=ours,
-        verdict=verdict,
-        detail=detail,
-        expected=claim.expect,
-        passed=passed,
+        claimed=claim.claimed or f"{claim.measured} {stated}",
+        expected="does not hold" if claim.expect == "not reproduced" else claim.expect,
         fitted=getattr(claim, "fitted", ""),
         note=claim.note,
-        cases=cases,
-        failures=len(failed),
-        smallest_failure=failed[0] if failed else None,
+        tolerance=claim.tolerance,
+        **fields,
     )
-
-
-def _compare(claim: Claim, formulas: dict[str, Formula], case: Observed, value: float) -> Comparison:
-    found = []
-    for key, relation in (("formula", ""), ("at_least", "at least "), ("at_most", "at most ")):
-        if key in formulas:
-            bound = formulas[key](case.numbers)
-            whole = value == int(value) and bound == int(bound)
-            slack = (claim.tolerance + _ROUNDING * (not whole)) * abs(bound)
-            low, high = (-math.inf if key == "at_most" else bound), (math.inf if key == "at_least" else bound)
-            passed = low - slack <= value <= high + slack
-            found.append(Comparison(case.labels, value, relation, bound, value / bound if bound else None, passed))
-    return min(found, key=lambda comparison: comparison.passed)
 
 
 def _conditions(claim: Claim) -> list[dict[str, Any]]:
@@ -166,7 +104,19 @@ def _meets(labels: Mapping[str, Any], claim: Claim) -> bool:
     )
 
 
-def _summary(compared: Sequence[Comparison]) -> str:
-    values = sorted(comparison.measured for comparison in compared)
-    texts = list(dict.fromkeys(number(value) for value in values))
+def _asked(claim: Claim, formulas: Mapping[str, Formula], cases: Sequence[Observed]) -> str:
+    """The values that the claim's formula or bounds come to."""
+    used = cases if claim.over == "each" else cases[:1]
+    bounds = {key: _summary(formulas[key](case.numbers) for case in used) for key in RELATIONS if key in formulas}
+    if claim.over == "range":
+        return " to ".join(bounds.values())
+    return " and ".join(RELATIONS[key] + text for key, text in bounds.items())
+
+
+def _measured(compared: Sequence[Comparison]) -> str:
+    return _summary(comparison.measured for comparison in compared)
+
+
+def _summary(values: Iterable[float]) -> str:
+    texts = list(dict.fromkeys(map(number, sorted(values))))
     return ", ".join(texts) if len(texts) <= 4 else f"{texts[0]} to {texts[-1]}"
