@@ -90,16 +90,28 @@ class Outcome:
             ("source", self.source),
             ("note", self.note),
             ("figures fitted to", self.fitted),
-            *(("basis", str(ground)) for ground in self.basis),
-            *(("a result notes", note) for note in self.notes[:_MOST_NOTES_SHOWN]),
+            *(("basis", line) for line in self.bases()),
+            *(("from the results", note) for note in self.notes[:_MOST_NOTES_SHOWN]),
             ("more notes", f"{more}, which --json lists" if more > 0 else ""),
         ]
         return "\n".join([f"{self.name}: {self.sentence}", *(f"    {name}: {text}" for name, text in rows if text)])
 
-    def _errors(self) -> str:
-        def error(ground: Ground) -> str:
-            if ground.typical_error_pct is None:
-                return f"unknown for {ground.where} (basis: {ground.basis})"
-            return f"about {ground.typical_error_pct:.2g}% for {ground.where}"
+    def bases(self) -> list[str]:
+        """A line for each basis of each kernel and chip, with the details of its smallest case."""
+        first: dict[tuple[str, str, bool], Ground] = {}
+        for ground in self.basis:
+            first.setdefault((ground.where, ground.basis, ground.what_if), ground)
+        return list(map(str, first.values()))
 
-        return " and ".join(dict.fromkeys(map(error, self.basis)))
+    def _errors(self) -> str:
+        clauses = []
+        for where in dict.fromkeys(ground.where for ground in self.basis):
+            grounds = [ground for ground in self.basis if ground.where == where]
+            errors = [ground.typical_error_pct for ground in grounds if ground.typical_error_pct is not None]
+            others = " or ".join(dict.fromkeys(own.basis for own in grounds if own.typical_error_pct is None))
+            if not errors:
+                clauses.append(f"unknown for {where} (basis: {others})")
+            else:
+                rest = f" (unknown in the cases whose basis is {others})" if others else ""
+                clauses.append(f"about {max(errors):.2g}% for {where}{rest}")
+        return ", and ".join(clauses)

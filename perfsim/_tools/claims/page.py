@@ -44,7 +44,7 @@ def _entry(outcome: Outcome) -> str:
         *(f"Warning: {warning}" for warning in outcome.warnings),
         outcome.note,
         outcome.fitted and f"Figures fitted to: {outcome.fitted}",
-        *(f"Basis of {ground}" for ground in outcome.basis if outcome.predicted or ground.what_if),
+        *(f"Basis of {ground}" for ground in outcome.bases() if outcome.predicted or outcome.what_if),
         *outcome.notes,
     ]
     name = " ".join(outcome.name.replace("`", "'").split())

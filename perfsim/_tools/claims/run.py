@@ -111,11 +111,12 @@ def _joined(case: Case, runs: Mapping[str, Run], names: set[str]) -> Observed:
         inputs |= {full for full, name in read.items() if name in run.inputs}
         absent |= {full: why for full, name in read.items() if (why := run.absent(name))}
     own, baseline = runs[""], runs.get(BASELINE)
+    theirs = [f"In the baseline: {note}" for note in (baseline.notes if baseline else ()) if note not in own.notes]
     return Observed(
         case.labels,
         numbers,
         grounds=tuple(run.ground for run in runs.values()),
-        notes=tuple(note for run in runs.values() for note in run.notes),
+        notes=(*own.notes, *theirs),
         inputs=frozenset(inputs),
         absent=absent,
         own_baseline=baseline is not None and (baseline.ground, baseline.call) == (own.ground, own.call),
