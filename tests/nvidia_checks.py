@@ -1,5 +1,7 @@
 """Checks that the tests of NVIDIA's four kernels share."""
 
+import re
+
 import numpy as np
 import pytest
 from calls import checked_output
@@ -74,10 +76,11 @@ def assert_every_key_acts_or_says_why(name, workload, values, beside=None):
             except Refusal as refusal:
                 assert any(word in str(refusal) for word in (key, str(value), "It fits with"))
                 continue
-            said = [note for note in s.plan.notes if f"{key}={str(value).lower()}" in note]
+            setting = f"{key}={str(value).lower()}"
+            said = [note for note in s.plan.notes if re.search(rf"(^|for | and ){setting}\b", note)]
             acts = _what_runs(s) != _what_runs(default)
             assert said or (acts and s.config[key] == value), (key, value)
-            assert not (acts and any("no effect" in note for note in said)), (key, value)
+            assert not (acts and any(note.startswith(f"{setting} has no effect") for note in said)), (key, value)
 
 
 def assert_matches_torch(name, workload, config=None):

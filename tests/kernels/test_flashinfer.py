@@ -201,6 +201,7 @@ def test_the_hopper_back_end_on_another_chip_is_a_what_if():
         ({**GQA, "seq_kv": 900, "page_size": 16}, {}),
         ({**GQA, "seq_kv": 900}, {"disable_split_kv": True}),
         ({**GQA, "seq_kv": 900}, {"fixed_split_size": 200}),
+        ({**GQA, "seq_kv": 900, "page_size": 16, "window": 100}, {"splits": 1}),
         ({"heads_q": 2, "seq_q": 100}, {"backend": "fa2"}),
         ({**GQA, "seq_q": 150, "causal": True}, {}),
         ({**MLA, "heads_q": 16, "seq_kv": 150}, {}),

@@ -118,23 +118,23 @@ def _ampere_chunk(
 
     least = max(1, _LEAST_CHUNK // page)
     own = page * (least + bisect_left(range(least, cdiv(longest, page)), True, key=within_a_wave))
+    counted = _overridden(own, longest, config)
+    whole = counted if counted >= longest else round_up(longest, page)
+    fixed = min(page * config.fixed_split_size, whole) or counted
     if config.disable_split_kv:
-        notes = no_effect(config, ["fixed_split_size"], "disable_split_kv is set")
-        if own >= longest and not (config.use_cuda_graph or config.fixed_split_size or config.splits):
-            notes += no_effect(config, ["disable_split_kv"], "the planner cuts no sequence anyway")
-        return max(own, round_up(longest, page)), notes + fewer_splits(config, 1, "disable_split_kv is set")
-    if config.fixed_split_size:
-        chunk = page * config.fixed_split_size
-        notes = fewer_splits(config, cdiv(longest, chunk), "fixed_split_size is set")
-        if min(chunk, longest) == min(own, longest) and not config.splits:
-            notes += no_effect(config, ["fixed_split_size"], "the planner cuts the keys in the same way")
-        return chunk, notes
-    chunk = _overridden(own, longest, config)
-    notes = fewer_splits(config, cdiv(longest, chunk), _EQUAL_CHUNKS)
-    if chunk != own:
-        nearest = "disable_split_kv=true" if chunk >= longest else f"fixed_split_size={cdiv(chunk, page)}"
-        notes.append(f"The real flashinfer takes no count of splits. The nearest that a caller can set is {nearest}.")
-    return chunk, notes
+        notes = fewer_splits(config, 1, "disable_split_kv is set")
+        notes += no_effect(config, ["fixed_split_size"], "disable_split_kv is set")
+        if fixed >= longest and not config.use_cuda_graph:
+            notes += no_effect(config, ["disable_split_kv"], "no sequence would be cut anyway")
+        return whole, notes
+    if min(fixed, longest) != min(counted, longest):
+        return fixed, fewer_splits(config, cdiv(longest, fixed), "fixed_split_size is set")
+    notes = fewer_splits(config, cdiv(longest, counted), _EQUAL_CHUNKS)
+    notes += no_effect(config, ["fixed_split_size"], "the keys are cut in the same way without it")
+    if counted != own:
+        nearest = "disable_split_kv=true" if counted >= longest else f"fixed_split_size={cdiv(counted, page)}"
+        notes.append(f"The real flashinfer has no argument for splits={config.splits}. Its nearest is {nearest}.")
+    return counted, notes
 
 
 def _widens(problem: Attention, rows: int) -> bool:
