@@ -47,7 +47,7 @@ class Piece(NamedTuple):
 
 def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
     _check(problem)
-    tiling = flashmla_tiling(problem, chip, config)
+    tiling = _tiling(problem, config, chip)
     scheduled = flashmla_plan(tiling, chip, splits=config.splits)
     chosen = resolved(tiling, scheduled.config["splits"], config.pack_gqa is not False)
     shipped = {"tile_q": _ROWS, "tile_kv": PAGE, "stages": _STAGES, "pack_gqa": True}
@@ -58,16 +58,15 @@ def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
     return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts, notes=notes)
 
 
-def flashmla_tiling(problem: Attention, chip: Chip, config: GpuConfig | None = None) -> PaddedTiling:
+def _tiling(problem: Attention, config: GpuConfig, chip: Chip) -> PaddedTiling:
     """64 (token, head) rows against one page, in two stages; less on a chip where that does not fit."""
-    config = config or GpuConfig()
     pack = 1 if config.pack_gqa is False else problem.workload.group
     style = gpu_style(problem, chip, stages=config.stages or _STAGES)
     return fit(lambda rows, keys: PaddedTiling(problem, rows, keys, pack, style), (_ROWS, PAGE), config, chip)
 
 
-def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name: str = "attention") -> Plan:
-    """Any tiling under FlashMLA's schedule: a launch called `name`, then the merge of the requests that were cut.
+def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None) -> Plan:
+    """Any tiling under FlashMLA's schedule: one launch, then the merge of the requests that were cut.
 
     A key block counts as a page. `splits`, unless it is what the rule arrives at, cuts every request evenly.
     """
@@ -100,7 +99,7 @@ def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None, name
                 work.append((task(lengths, tile, run, number), sequence, head, block % chip.cores))
 
     # The two warpgroups take alternate pages, so one's softmax runs under the other's matmuls.
-    launches = [Launch(name, fixed_items(work), overlap=True), merge_launch(tiling, merged, chip)]
+    launches = [Launch("attention", fixed_items(work), overlap=True), merge_launch(tiling, merged, chip)]
     facts = {
         "parts": parts,
         "busy_parts": len({piece.part for piece in pieces}),

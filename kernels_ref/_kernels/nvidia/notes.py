@@ -6,21 +6,21 @@ from typing import Any
 from hwspecs.interface import Chip
 from kernels_ref._kernel import Config
 from kernels_ref._kernels.nvidia.common import GpuConfig
+from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import Tiling
 
 
 def no_effect(config: Config, keys: Collection[str], why: str) -> list[str]:
     """A note for each of these keys that the config moves from its default."""
     fields = type(config).model_fields
-    given = {key: getattr(config, key) for key in keys}
-    return [f"{_said({k: v})} has no effect here: {why}." for k, v in given.items() if v != fields[k].default]
+    return idle_keys(config, **{key: why for key in keys if getattr(config, key) != fields[key].default})
 
 
 def fewer_splits(config: GpuConfig, splits: int, why: str) -> list[str]:
     """A note if the keys are not cut as often as the config asks."""
     if config.splits in (None, splits):
         return []
-    return [f"splits={config.splits} gives {splits} here: {why}."]
+    return [f"splits={config.splits} gives {splits} here, because {why}."]
 
 
 def departures(
@@ -56,6 +56,6 @@ def departures(
     return notes
 
 
-def _said(values: Mapping[str, Any], keys: Collection[str] = ()) -> str:
+def _said(values: Mapping[str, Any], keys: Collection[str]) -> str:
     """As they are written after --set."""
-    return " and ".join(f"{key}={str(values[key]).lower()}" for key in keys or values)
+    return " and ".join(f"{key}={str(values[key]).lower()}" for key in keys)
