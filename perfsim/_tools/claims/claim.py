@@ -115,7 +115,7 @@ def _read(path: Path) -> list[Claim]:
     for number, entry in enumerate(entries, 1):
         if not isinstance(entry, dict):
             raise InputError(f"{path}: claim {number} is {shown(entry)}, but should be keys and values.")
-        entry = {"name": f"{path.stem}-{number}"} | entry
+        entry = entry | {"name": entry.get("name") or f"{path.stem}-{number}"}
         entry |= {key: beside(path, entry[key]) for key in ("kernel", "hardware") if isinstance(entry.get(key), str)}
         claims.append(Claim.parse(entry, f"{path}: claim {shown(entry['name'])}"))
     return claims

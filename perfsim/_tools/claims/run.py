@@ -12,7 +12,7 @@ from perfsim._profiles.profile import Profile, ProfileLike, sendable
 from perfsim._results.display import format_settings
 from perfsim._tools.claims.cases import Case, Run, cases_of, run_of
 from perfsim._tools.claims.claim import Claim, ClaimLike, Published, load_claims, published
-from perfsim._tools.claims.observed import BASELINE, Observed
+from perfsim._tools.claims.observed import BASELINE, Absent, Observed
 from perfsim._tools.claims.outcome import Outcome
 from perfsim._tools.claims.verdict import judge, unchecked
 from perfsim._tools.explore.grid import Point
@@ -104,7 +104,7 @@ def _observed(claim: Claim, cases: list[Case], answers: Mapping[Any, Any]) -> li
 
 def _joined(case: Case, runs: Mapping[str, Run], names: set[str]) -> Observed:
     """A case's runs as one, with each run's names after its prefix."""
-    numbers, inputs, absent = dict(case.given), set(case.given), {}
+    numbers, inputs, absent = dict(case.given), set(case.given), dict[str, Absent]()
     for prefix, run in runs.items():
         numbers |= {prefix + name: value for name, value in run.numbers.items()}
         read = {prefix + name: name for name in run.numbers if prefix + name in names}
