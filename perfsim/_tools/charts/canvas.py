@@ -26,7 +26,7 @@ PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 
 _MOST_REMARKS = 8
 _MOST_OWNERS = 3
 _CAPTION_POINTS = 7
-_LETTERS_AN_INCH = 13
+_LETTERS_AN_INCH = 16
 _OURS = "perfsim"
 
 
@@ -84,11 +84,9 @@ def caption(
         for remark in run.remarks:
             owners.setdefault(remark, {})[name] = None
     everyone, listed = {name for name, _ in found}, remarks(run for _, run in found)
-    lines = ["Basis: " + "; ".join(dict.fromkeys(label([run]) for _, run in found)) + "."] if found else []
-    for remark in listed[:_MOST_REMARKS]:
-        names = list(owners[remark])
-        who = "; ".join(names[:_MOST_OWNERS]) + f" and {len(names) - _MOST_OWNERS} more" * (len(names) > _MOST_OWNERS)
-        lines.append(remark if len(names) == len(everyone) else f"[{who}] {remark}")
+    bases = "; ".join(dict.fromkeys(label([run]) for _, run in found))
+    lines = [f"Basis: {bases}."] if found else []
+    lines += [_whose(list(owners[remark]), everyone) + remark for remark in listed[:_MOST_REMARKS]]
     if len(listed) > _MOST_REMARKS:
         lines.append(f"{len(listed) - _MOST_REMARKS:,} more notes are in the saved results or the sweep's file.")
     figure = ax.figure
@@ -107,6 +105,17 @@ def caption(
         color=COLOURS[-1],
         annotation_clip=False,
     )
+
+
+def _whose(names: list[str], everyone: set[str]) -> str:
+    """Some runs in few words: by the settings that they share, if no other run has those."""
+    if len(names) == len(everyone):
+        return ""
+    shared = [part for part in names[0].split(", ") if all(part in name.split(", ") for name in names)]
+    if sum(set(shared) <= set(name.split(", ")) for name in everyone) == len(names):
+        return f"[{', '.join(shared)}] "
+    more = len(names) - _MOST_OWNERS
+    return "[" + "; ".join(names[:_MOST_OWNERS]) + f" and {more:,} more" * (more > 0) + "] "
 
 
 def check_chart_path(path: FilePath) -> None:

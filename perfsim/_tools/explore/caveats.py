@@ -1,5 +1,7 @@
 """What a number rests on, in the words that tables, charts and reports put beside it."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,9 +59,13 @@ def label(runs: Iterable[Caveats]) -> str:
 
 
 def remarks(runs: Iterable[Caveats]) -> list[str]:
-    """Each remark once. Those that warn come first, so that a list that is cut short keeps them."""
-    found = dict.fromkeys(text for run in runs for text in run.remarks)
-    return sorted(found, key=lambda text: ("what-if" not in text, not text.startswith("Warning")))
+    """Each remark once, in an order to cut short: warnings first, and last those that differ only in figures."""
+    kinds: Counter[str] = Counter()
+    places = {}
+    for text in dict.fromkeys(text for run in runs for text in run.remarks):
+        kinds[kind := re.sub(r"\b\d[\d.,]*", "", text)] += 1
+        places[text] = kinds[kind], "what-if" not in text, not text.startswith("Warning")
+    return sorted(places, key=places.__getitem__)
 
 
 class Footnotes:
