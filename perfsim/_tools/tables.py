@@ -146,10 +146,14 @@ def _column(title: str, known: Collection[str]) -> str:
 
 def _columns(path: FilePath, header: list[str], known: Collection[str], ours: bool) -> list[str]:
     columns: list[str] = []
+    # If most of our known titles have been respelt, as "Time us", then so have the others, which may be any name.
+    respelt = ours and 2 * len(set(header) & set(known)) < len({_column(own, known) for own in header} & set(known))
     for place, title in enumerate(header, 1):
         name = _column(title, known)
         if ours and name in header:
             name = title
+        if respelt and name not in known:
+            name = re.sub(r"[\s-]+", "_", title.lower())
         if name in columns and name in known and not ours:
             raise InputError(f"{path} has two columns for '{name}'. Keep one.")
         columns.append(f"{name} (column {place})".strip() if not name or name in columns else _unguarded(name))

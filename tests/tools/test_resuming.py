@@ -118,6 +118,20 @@ def test_a_users_column_survives_as_it_was_written(title, options, cli):
     assert "speedup" not in header and perfsim.Sweep.load("s.csv").column("batch") == [4, 1, 2, 3]
 
 
+@pytest.mark.parametrize("spelt", [str.upper, lambda title: title.replace("_", " ").title()])
+def test_a_respelt_header_gives_the_same_rows(spelt, cli):
+    rows = perfsim.sweep("flashmla", "mi300x", out="s.csv")
+    header, *cells = read()
+    write([map(spelt, header), *cells])
+    assert perfsim.Sweep.load("s.csv") == rows
+
+
+def test_rows_that_have_lost_their_notes_are_run_again(cli):
+    rows = perfsim.sweep("flashmla", "mi300x", out="s.csv")
+    pandas.read_csv("s.csv").drop(columns="what_if").to_csv("s.csv", index=False)
+    assert perfsim.sweep("flashmla", "mi300x", out="s.csv") == rows and rows[0]["what_if"]
+
+
 def test_a_users_keys_survive_in_json_lines(cli):
     cli("sweep flash --vary batch=1 --out s.jsonl")
     Path("s.jsonl").write_text(json.dumps(json.loads(Path("s.jsonl").read_text()) | {"mine": [1, "a"]}))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -75,7 +76,7 @@ def read_cases(tables: Tables, kernel: str | None = None, hardware: str | None =
 def _suite_key(row: Measured) -> str:
     """The same for every spelling of a suite. The first spelling names it."""
     if row.cells.get("suite"):
-        return " ".join(row.suite.casefold().split())
+        return " ".join(unicodedata.normalize("NFKC", row.suite).casefold().rstrip(".").split())
     kernel = row.kernel if ".py" in row.kernel else row.kernel.lower().replace("_", "-")
     return f"{kernel} on {_chip_key(row.hardware or 'its home chip')}"
 

@@ -53,6 +53,8 @@ class SweepFile:
     @property
     def done(self) -> dict[str, Row]:
         """The rows that need not be run again, by point. A kernel's slip may have been mended, or have passed."""
+        if not self._saved.titles.keys() >= set(COLUMNS):  # a row without its notes would seem to have none
+            return {}
         return {entry.row["point"]: entry.row for entry in self._saved.points if not _slipped(entry)}
 
     @contextmanager

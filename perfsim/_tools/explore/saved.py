@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import FilePath, check_version, read_text
 from kernels_ref.problems.workload import Workload
+from perfsim._tools.explore.caveats import COLUMNS
 from perfsim._tools.tables import csv_text, parse_sheet, plain_number
 
 MAX_SWEEP_BYTES = 2**30
@@ -105,7 +106,7 @@ def _lines(path: FilePath, text: str) -> tuple[Saved, list[Entry]]:
 
 
 def _cells(path: FilePath, text: str) -> tuple[Saved, list[Entry]]:
-    sheet = parse_sheet(path, text, (*_TEXT, "schema", *_NUMBERS, *Workload.model_fields), ours=True)
+    sheet = parse_sheet(path, text, (*_TEXT, "schema", *_NUMBERS, *COLUMNS, *Workload.model_fields), ours=True)
     if "point" not in sheet.columns:
         raise InputError(f"{path} is not a sweep: it has no 'point' column.")
     mark, entries = sheet.decimal_mark(_NUMBERS), []
