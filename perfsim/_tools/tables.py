@@ -146,8 +146,8 @@ def _column(title: str, known: Collection[str]) -> str:
 
 def _columns(path: FilePath, header: list[str], known: Collection[str], ours: bool) -> list[str]:
     columns: list[str] = []
-    # If most of our known titles have been respelt, as "Time us", then so have the others, which may be any name.
-    respelt = ours and 2 * len(set(header) & set(known)) < len({_column(own, known) for own in header} & set(known))
+    # If time_us has been respelt, as "Time Us", then so have the columns that may have any name.
+    respelt = ours and "time_us" not in header
     for place, title in enumerate(header, 1):
         name = _column(title, known)
         if ours and name in header:

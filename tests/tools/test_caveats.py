@@ -67,7 +67,8 @@ def test_the_notes_of_rows_that_the_table_has_no_room_for(rows, result):
 
 
 @pytest.mark.parametrize("chart", ["roofline", "traffic", "timeline", "noc", "sweep", "heatmap"])
-def test_every_chart(chart, rows, result):
+def test_every_chart(chart, rows, result, monkeypatch):
+    monkeypatch.setattr("perfsim._tools.charts.canvas._MOST_REMARKS", 100)
     if chart == "noc":
         result = result.model_copy(update={"noc": perfsim.simulate("tt-decode").noc})
     if chart in ("sweep", "heatmap"):
@@ -76,6 +77,14 @@ def test_every_chart(chart, rows, result):
     else:
         ax = getattr(plot, chart)(result)
     assert has_all(ax.texts[-1].get_text(), result)
+    pyplot.close("all")
+
+
+def test_a_chart_with_many_notes_shows_one_of_each_kind_and_counts_the_rest(rows):
+    many = [rows[0] | {"batch": n, "notes": f"Warning: it takes {n} GiB.", "basis_detail": None} for n in range(1, 31)]
+    many[-1]["notes"] = "Something else."
+    caption = plot.sweep(many).texts[-1].get_text()
+    assert "[batch=30] Something else." in caption and "18 more notes" in caption
     pyplot.close("all")
 
 

@@ -23,7 +23,7 @@ MARKERS = "osD^vPX*<>h"
 GREY = "#BBBBBB"
 SUFFIXES = (".png", ".svg", ".pdf")
 PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
-_MOST_REMARKS = 8
+_MOST_REMARKS = 12
 _MOST_OWNERS = 3
 _CAPTION_POINTS = 7
 _LETTERS_AN_INCH = 16
