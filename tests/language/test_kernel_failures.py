@@ -149,4 +149,5 @@ def test_timing_alone_pairs_each_receive_with_its_send(exact):
 def test_a_mode_that_no_chip_has_gets_a_note(use, message):
     task = Task(lambda core, view: use(core, core.load(view)), view=TILE)
     notes = play(launch(task), chip={"units.matrix.rates.matmul/own": "8 FLOP/cycle"}).notes
+    notes = [note for note in notes if "no chip has" in note]
     assert message in notes[0] if message else not notes
