@@ -150,6 +150,21 @@ class Kernel:
     def configure(self, config: ConfigLike) -> Config:
         return self.config.parse(self.settings(config), f"{self.name} config")
 
+    def paired(self, key: str, parts: Sequence[Any]) -> Sequence[Any]:
+        """A list of values that was cut at its commas, mended if the key takes pairs such as "(8, 4)"."""
+
+        def takes(value: str) -> bool:
+            try:
+                self.configure({key: value})
+            except InputError:
+                return False
+            return True
+
+        if len(parts) % 2 or not all(isinstance(part, str) for part in parts) or takes(parts[0]):
+            return parts
+        pairs = [f"{first},{second}" for first, second in zip(parts[::2], parts[1::2], strict=True)]
+        return pairs if all(map(takes, pairs)) else parts
+
     def choices(self, problem: Problem, chip: Chip) -> Choices:
         return self.space(problem, chip) if callable(self.space) else self.space
 

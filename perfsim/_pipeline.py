@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hwspecs.interface import ChipLike, chip_data, chip_names, load_chip, saved_chip
 from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.files import FilePath, check_writable
+from hwspecs.support.ledger import one_command
 from kernels_ref.interface import (
     Call,
     ConfigLike,
@@ -14,6 +15,7 @@ from kernels_ref.interface import (
     KernelLike,
     compute,
     is_built_in,
+    judge,
     load_kernel,
     prepare,
     with_inputs,
@@ -54,6 +56,7 @@ class Outcome:
     timed: Timed
 
 
+@one_command()
 def simulate(
     kernel: KernelLike,
     hardware: ChipLike | None = None,
@@ -92,7 +95,7 @@ def simulate(
     if check:
         call = with_inputs(play_fastest(call, constants, settings).call if call.plan.alternatives else call, seed)
         outputs, call = compute(call, watch=True)
-        verdict = call.problem.check_outputs(call.arrays or {}, outputs).to_dict()
+        verdict = judge(call, outputs).to_dict()
         done = play(call, constants, settings, EXACT, progress)
     else:
         done = play_fastest(call, constants, settings, EXACT if exact else DEFAULT, progress)

@@ -74,6 +74,21 @@ def test_the_names_work_with_set_and_vary(cli):
     assert rows[0]["time_us"] == result["time_us"]
 
 
+@pytest.mark.parametrize(
+    ("vary", "cores"), [(f"{GRID}=(8,4),(2,2)", [32, 4]), (f"{GRID}=8,4", [32]), ("cores=(8,4)", [8, 4])]
+)
+def test_a_comma_inside_a_grid_does_not_part_the_values(cli, vary, cores):
+    rows = json.loads(cli(f"sweep tt-decode --seq-kv 64 --jobs 1 --json --vary {vary}").stdout)
+    assert [row["cores"] for row in rows] == cores
+
+
+def test_the_tuner_picks_no_value_that_the_real_kernel_cannot_run():
+    mla = {"heads_q": 64, "heads_kv": 1, "seq_kv": 256, "latent": True}
+    fixed = {"q_in_l1": False, "tile_kv": 64, "max_cores_per_head": 4}
+    offered = perfsim.tune("tt-decode", None, mla, fixed, vary={"cores": [13, 12]}, jobs=1)
+    assert [(result.config["cores"], result.config["head_slices"]) for result in offered] == [(12, 1)]
+
+
 def test_the_tuner_takes_the_names():
     fixed = {"k_chunk_size": 128, "max_cores_per_head_batch": 8, "exp_approx_mode": False}
     best = perfsim.tune("tt-decode", None, SHAPES["tt-decode"], fixed, vary={GRID: [(2, 2), (8, 4)]}, jobs=1).best

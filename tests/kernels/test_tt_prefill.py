@@ -256,6 +256,7 @@ def test_fp32_buffers_overflow_l1_and_the_remedy_fits(workload, tile_kv, needed)
     planned(workload, chip, **config)
     with pytest.raises(Refusal, match=rf"{needed} bytes .* L1 .* scores .* It fits with") as refused:
         planned(workload, chip, fp32_acc=True, **config)
+    assert f"that is {int(needed.replace(',', '')) + 100_000:,} bytes" in str(refused.value)
     key, value = str(refused.value).rstrip(".").split()[-1].split("=")
     planned(workload, chip, fp32_acc=True, **config | {key: value})
 

@@ -87,7 +87,7 @@ def test_a_sweep_keeps_its_other_rows_and_tries_the_failed_one_again(jobs, cli):
         ("space", "return [1, 2]", "tune", "cannot be used"),
         ("space", "return {'tiles': [1]}", "tune", "a key of its config"),
         ("oracle", "return True", "exec --check", "Return Check"),
-        ("oracle", "return True", "run --check", "Error"),
+        ("oracle", "return True", "run --check", "Return Check"),
     ],
 )
 def test_a_wrong_kind_of_value(place, statement, command, message, cli):

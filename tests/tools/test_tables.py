@@ -86,7 +86,8 @@ def test_the_output_is_the_input_plus_predictions(cli):
     assert "roofline" in cli("validate cases.csv --out out.csv --plot out.png").stdout
     with Path("out.csv").open() as file:
         first, second, third = csv.DictReader(file)
-    assert list(first) == ["label", "kernel", "seq_kv", "time_us", "predicted_us", "floor_us", "error_pct", "error"]
+    assert first["predicted_basis"] == "transferred" and not third["predicted_basis"]
+    assert list(first)[:8] == ["label", "kernel", "seq_kv", "time_us", "predicted_us", "floor_us", "error_pct", "error"]
     assert float(first["error_pct"]) == pytest.approx(10 * float(first["predicted_us"]) - 100)
     assert first["label"] == "'=cmd()" and second["predicted_us"] and not second["error_pct"] and third["error"]
     assert Path("out.png").stat().st_size > 10_000

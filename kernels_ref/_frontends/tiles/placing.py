@@ -87,8 +87,10 @@ class Placed:
         for space, peak in self.footprint.items():
             if peak.bytes > (room := chip.capacity(space)):
                 largest = sorted(peak.buffers.items(), key=lambda buffer: -buffer[1])[:3]
+                reserved = int(sum(m.reserved for m in chip.memories.values() if m.holds == chip.home(space)))
                 raise Overflow(
                     f"{kernel} needs {peak.bytes:,} bytes ({format_bytes(peak.bytes)}) of {chip.memory_name(space)} on "
                     f"a core, but {chip.name} has {int(room):,} ({format_bytes(room)}) to use. The largest buffers: "
                     f"{', '.join(f'{name} {format_bytes(size)}' for name, size in largest)}."
+                    + (f" With the {reserved:,} reserved, that is {peak.bytes + reserved:,} bytes." if reserved else "")
                 )

@@ -15,13 +15,15 @@ from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import FilePath, beside
 from kernels_ref.problems.workload import RELATIVE_LENGTHS, Workload
 from perfsim._request.case import Settings
+from perfsim._tools.explore.caveats import COLUMNS
 from perfsim._tools.tables import Row, Sheet, parse_settings, plain_number, read_sheet
 
 EXAMPLE = Path(__file__).with_name("example.csv")
 PREDICTED = ("predicted_us", "floor_us", "error_pct", "error")
+RESTS_ON = tuple(f"predicted_{name}" for name in COLUMNS)
 
 _FIELDS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
-_KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *PREDICTED)
+_KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *PREDICTED, *RESTS_ON)
 _DECIMAL = ("time_us", "scale", "softcap")
 _TEXT = ("dtype", "kv_dtype", "layout", "cache", "timing", "model")
 _TOTALS = re.compile(r"(grand |sub-?)?totals?:?|(sum|mean|average|median):?", re.IGNORECASE)
@@ -66,7 +68,7 @@ def read_cases(tables: Tables, kernel: str | None = None, hardware: str | None =
             raise InputError(f"{path} has a header but no rows. Add a case.")
         if "kernel" not in sheet.columns and kernel is None:
             raise InputError(f"{path} has no 'kernel' column. Add one, or give --kernel.")
-        columns |= dict.fromkeys(column for column in sheet.columns if column not in PREDICTED)
+        columns |= dict.fromkeys(column for column in sheet.columns if column not in (*PREDICTED, *RESTS_ON))
         mark = sheet.decimal_mark(_DECIMAL)
         rows += [_case(Path(path), row, sheet, mark, kernel, hardware) for row in sheet.rows]
     spellings: dict[str, str] = {}

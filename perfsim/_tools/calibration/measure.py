@@ -10,6 +10,7 @@ from typing import Any
 from hwspecs.interface import Chip, load_chip
 from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.files import FilePath, check_writable, write_text
+from hwspecs.support.ledger import one_command
 from kernels_ref.problems.problem import refuse_fields
 from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields
 from perfsim._pipeline import Progress
@@ -28,6 +29,7 @@ _PASS_S = 0.02
 _MOST_CPU_ELEMENTS = 2**30
 
 
+@one_command()
 def measure(
     workload: WorkloadLike = None,
     *,

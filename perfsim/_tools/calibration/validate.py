@@ -12,7 +12,8 @@ from hwspecs.support.files import FilePath, write_text
 from perfsim._pipeline import Progress, simulate
 from perfsim._profiles.profile import ProfileLike, sendable
 from perfsim._results.display import Table, format_settings, format_time
-from perfsim._tools.calibration.cases import PREDICTED, Measured, Tables, read_cases
+from perfsim._tools.calibration.cases import PREDICTED, RESTS_ON, Measured, Tables, read_cases
+from perfsim._tools.explore.caveats import Caveats
 from perfsim._tools.tables import csv_text
 from perfsim._tools.workers import each
 
@@ -24,6 +25,7 @@ class Prediction(NamedTuple):
     predicted_us: float | None
     floor_us: float | None
     error: str = ""
+    caveats: Caveats = Caveats()
 
     @property
     def error_pct(self) -> float | None:
@@ -54,9 +56,11 @@ class Validation:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """The input's cells, then predicted_us, floor_us, error_pct and error."""
+        """The input's cells, then predicted_us, floor_us, error_pct and error, then what the prediction rests on."""
         return [
-            {name: p.case.cells.get(name, "") for name in self.columns} | {name: getattr(p, name) for name in PREDICTED}
+            {name: p.case.cells.get(name, "") for name in self.columns}
+            | {name: getattr(p, name) for name in PREDICTED}
+            | {f"predicted_{name}": cell for name, cell in p.caveats.cells().items()}
             for p in self.predictions
         ]
 
@@ -70,7 +74,7 @@ class Validation:
         return sorted(compared, key=lambda p: -abs(p.error_pct or 0))[:_WORST_ROWS]
 
     def save(self, path: FilePath) -> None:
-        write_text(path, csv_text([*self.columns, *PREDICTED], self.rows))
+        write_text(path, csv_text([*self.columns, *PREDICTED, *RESTS_ON], self.rows))
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": 1, "suites": [asdict(suite) for suite in self.suites], "rows": self.rows}
@@ -128,7 +132,7 @@ def predict(profile: ProfileLike, case: Measured) -> Prediction:
         result = simulate(case.kernel, case.hardware, case.workload, case.config, profile=profile)
     except InputError as error:
         return Prediction(case, None, None, f"{case.where}: {' '.join(str(error).split())}")
-    return Prediction(case, result.time_us, result.floor_us)
+    return Prediction(case, result.time_us, result.floor_us, "", Caveats.of_result(result))
 
 
 def summarize(predictions: Sequence[Prediction]) -> list[SuiteError]:

@@ -29,4 +29,5 @@ def validation(result: Validation, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="Measured time (us)", ylabel="Predicted time (us)")
     ax.grid(alpha=0.3)
     canvas.legend(ax, title="Suite: mean error")
+    canvas.caption(ax, ((p.case.suite, p.caveats) for p in result.predictions if p.error_pct is not None))
     return ax

@@ -98,6 +98,8 @@ class Grid:
             key = self.key(given)
             if key in self.axes:
                 raise InputError(f"'{key}' is varied twice. Give all its values at once.")
+            for own in self.kernels.values() if self.kinds[key] == "config" else ():
+                values = list(own.paired(key, values))
             self.axes[key] = list(dict.fromkeys(self.value(key, value) for value in values))
         if (count := math.prod(map(len, self.axes.values()))) > MAX_POINTS:
             raise InputError(

@@ -186,6 +186,8 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
             call = prepare(kernel, shape.chip, case.fields(), shape.config | config, advise=False)
         except Refusal as refusal:
             return Trial(config, refusal=str(refusal))
+        if config.keys() & call.plan.facts.get("what_if_keys", ()):
+            return Trial(config, refusal=" ".join(call.plan.notes))
         done = play_fastest(call, load_profile(profile), case.settings, budget)
         times.append(1e6 * done.timed.seconds)
         digest.update(_fingerprint(done.call))
@@ -229,7 +231,7 @@ def _result(
     results = [replace(shape, config=shape.config | trial.config).simulate(sendable(profile)) for shape in shapes]
     result = results[trial.times_us.index(max(trial.times_us))]
     # Over several shapes, a key that is left to the plan has no one value.
-    chosen = {key: result.config[key] if len(shapes) == 1 else trial.config.get(key) for key in keys}
+    chosen = {key: result.config.get(key) if len(shapes) == 1 else trial.config.get(key) for key in keys}
     chosen = {key: value for key, value in chosen.items() if value is not None}
     default = shared["default_time_us"]
     about = {
