@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from hwspecs.interface import ChipLike, chip_data, chip_names, load_chip, saved_chip
 from hwspecs.support.errors import InputError, Refusal
@@ -90,8 +91,9 @@ def simulate(
     case = read_case(found, workload, model=model, tp=tp, layer=layer, mla_form=mla_form, cache=cache, timing=timing)
     if trace is not None:
         check_writable(trace)
-    call = with_advice(case, lambda fields: prepare(found, chip, fields, config, inputs=inputs, thorough=exact))
     settings, verdict = case.settings, None
+    prepared = partial(prepare, found, chip, config=config, timing=settings.timing)
+    call = with_advice(case, partial(prepared, inputs=inputs, thorough=exact))
     if check:
         call = with_inputs(play_fastest(call, constants, settings).call if call.plan.alternatives else call, seed)
         outputs, call = compute(call, watch=True)
@@ -114,7 +116,7 @@ def simulate(
     if case.model is not None:
 
         def seconds(fields: WorkloadLike) -> float:
-            return play_fastest(prepare(found, chip, fields, config), constants, settings).timed.seconds
+            return play_fastest(prepared(fields), constants, settings).timed.seconds
 
         totals, remarks = whole_model(case, chip, call.problem.workload, done.timed.seconds, seconds)
         notes += remarks
@@ -178,7 +180,7 @@ def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = 
             "Run it again with --timeline, or timeline=True."
         )
     chip = load_chip(result.hardware) if replay.chip is None else saved_chip(replay.chip, "the result's chip")
-    call = prepare(kernel or result.kernel, chip, result.workload, replay.config)
+    call = prepare(kernel or result.kernel, chip, result.workload, replay.config, timing=result.timing)
     # The plan's own choice need not be the one that the result is of.
     call = next((own for own in call.alternatives() if own.config == result.config), call)
     conditions = Conditions(with_figures(chip, replay.figures), replay.constants, result.cache, result.timing)

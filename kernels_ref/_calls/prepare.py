@@ -122,16 +122,18 @@ def prepare(
     inputs: Inputs = None,
     thorough: bool = False,
     advise: bool = True,
+    timing: str = "kernel",
 ) -> Call:
     """Plan and record a call. `inputs` give the shapes that the workload leaves out.
 
     The folded loops of a user's kernel are verified; `thorough` does so however long they are. If tiles do not
-    fit, `advise` looks for a config that does.
+    fit, `advise` looks for a config that does. `timing` is how the call will be timed.
     """
     found = load_kernel(kernel)
     chip = load_chip(hardware or found.home)
     with guarding(found):
         problem, arrays, notes = (found.pose(workload), None, ()) if inputs is None else pose(found, workload, inputs)
+        problem.in_graph = timing == "graph"
         given = found.configure(config)
         try:
             return _record(found, problem, given, chip, arrays, notes, thorough)

@@ -52,6 +52,8 @@ class Problem(ABC):
     """With every default resolved."""
     out: Tensor
     """The first output, which is named "out"."""
+    in_graph: bool = False
+    """The call is replayed from a recorded graph, which a vendor's host code may plan for."""
 
     @abstractmethod
     def __init__(self, workload: Workload) -> None: ...

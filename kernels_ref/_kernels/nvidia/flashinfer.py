@@ -46,12 +46,18 @@ _EQUAL_CHUNKS = "all chunks but the last are equally long"
 
 
 def plan(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
+    if config.use_cuda_graph == problem.in_graph:  # its default, which needs no note
+        config = config.model_copy(update={"use_cuda_graph": None})
     backend, notes = choose_backend(problem, config, chip)
     planner = _mla if problem.workload.latent else _hopper if backend == "fa3" else _ampere
     planned = planner(problem, config.model_copy(update={"backend": backend}), chip)
     launches = [*append_launches(problem, chip), *planned.launches]
-    chosen = {**planned.config, "backend": backend}
+    chosen = {**planned.config, "backend": backend, "use_cuda_graph": _for_graph(problem, config)}
     return replace(planned, launches=launches, config=chosen, notes=[*notes, *planned.notes])
+
+
+def _for_graph(problem: Attention, config: FlashInferConfig) -> bool:
+    return problem.in_graph if config.use_cuda_graph is None else config.use_cuda_graph
 
 
 def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
@@ -78,7 +84,7 @@ def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     splits = cdiv(max(spans.values(), default=1), chunk)
     tiling = replace(tiling, max_parts=splits)
     # A graph's launches are fixed before the lengths are known, so it has to allow for chunks.
-    merges = splits > 1 or (config.use_cuda_graph and not config.disable_split_kv)
+    merges = splits > 1 or (_for_graph(problem, config) and not config.disable_split_kv)
 
     def tasks(lengths: Lengths) -> list[Task]:
         return [
@@ -99,7 +105,7 @@ def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     notes += departures("flashinfer", config, tiling, chip, chosen, shipped)
     if tensor_cores:
         notes += no_effect(config, ["use_tensor_cores"], "only decode has a kernel without them")
-    if splits > 1 or not merges:
+    if splits > 1 or config.disable_split_kv:
         notes += no_effect(config, ["use_cuda_graph"], f"the merge {'runs' if merges else 'is left out'} either way")
     generation = "flashinfer" if tensor_cores else "flashinfer-cuda-cores"
     return Plan(launches, chosen, {"chunk_keys": chunk}, generation, notes=notes)
@@ -124,7 +130,7 @@ def _ampere_chunk(
     if config.disable_split_kv:
         notes = fewer_splits(config, 1, "disable_split_kv is set")
         notes += no_effect(config, ["fixed_split_size"], "disable_split_kv is set")
-        if fixed >= longest and not config.use_cuda_graph:
+        if fixed >= longest and not _for_graph(tiling.problem, config):
             notes += no_effect(config, ["disable_split_kv"], "no sequence would be cut anyway")
         return whole, notes
     if min(fixed, longest) != min(counted, longest):

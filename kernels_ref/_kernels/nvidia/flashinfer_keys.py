@@ -28,8 +28,8 @@ class FlashInferConfig(GpuConfig):
         default=0, description="Pages a chunk of keys, or keys if the cache is not paged; with 0, the planner's choice"
     )
     disable_split_kv: Switch = Field(default=False, description="Never cut a sequence's keys into chunks")
-    use_cuda_graph: Switch = Field(
-        default=False, description="Plan for a CUDA graph, in which the merge runs even if nothing is cut"
+    use_cuda_graph: Switch | None = Field(
+        default=None, description="Plan for a CUDA graph, which always merges; by default, if the timing is graph"
     )
 
 

@@ -183,7 +183,8 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
         kernel = shape.kernel()
         case = read_case(kernel, shape.workload)
         try:
-            call = prepare(kernel, shape.chip, case.fields(), shape.config | config, advise=False)
+            given = shape.config | config
+            call = prepare(kernel, shape.chip, case.fields(), given, advise=False, timing=case.settings.timing)
         except Refusal as refusal:
             return Trial(config, refusal=str(refusal))
         if config.keys() & call.plan.facts.get("what_if_keys", ()):
