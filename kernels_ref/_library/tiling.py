@@ -56,6 +56,11 @@ def query_space(chip: Chip) -> str:
     return "registers" if chip.capacity("registers") > 2 * chip.capacity("scratch") else "scratch"
 
 
+def query_facts(style: Style, chip: Chip) -> dict[str, str]:
+    """For a plan to show: the memory that holds the queries, if that is not the scratchpad."""
+    return {} if style.q_space == "scratch" else {"q_in": chip.memory_name(style.q_space)}
+
+
 @dataclass(frozen=True, eq=False)
 class Tiling:
     """Tiles of `tile_q` query rows against blocks of `tile_kv` keys.

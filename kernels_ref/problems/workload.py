@@ -105,7 +105,7 @@ class Workload(Model):
     seq_kv: Lengths = Field(1, description="Keys a sequence; 0 is an idle slot (default: seq_q). May be a list")
     head_dim: Width = Field(128, description="Key width")
     head_dim_v: Width = Field(128, description="Value width (default: head_dim)")
-    dtype: FormatName = Field("bf16", description="Type of Q and the output")
+    dtype: FormatName = Field("bf16", description="Type of Q and the output; from fp8, some kernels write bf16")
     kv_dtype: FormatName = Field("bf16", description="Type of the cache (default: dtype)")
     causal: bool = Field(False, description="Query i sees seq_kv - seq_q + i + 1 keys")
     window: Length | None = Field(None, description="A query sees at most this many latest keys")

@@ -22,3 +22,8 @@ def test_memory_is_what_nvidia_smi_reports(name, mib):
 def test_an_h200_holds_a_cache_of_136_gib(keys, warns):
     notes = simulate("flashinfer", "h200", {"batch": 32, "seq_kv": keys}, model="llama-3-8b").notes
     assert any("exceeds" in note for note in notes) == warns
+
+
+@pytest.mark.parametrize(("kernel", "moved", "kept"), [("flash", "l40s", "a100"), ("typhoon-mla", "mi300x", "l40s")])
+def test_a_plan_shows_it_when_q_is_in_registers(kernel, moved, kept):
+    assert ["q_in" in simulate(kernel, chip, {"heads_q": 4}).plan for chip in (moved, kept)] == [True, False]

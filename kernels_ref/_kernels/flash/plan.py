@@ -9,7 +9,7 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Reduce, Stages, Switch, TileSize
 from kernels_ref._library.copy import append_launches
-from kernels_ref._library.tiling import Tiling, cdiv, cut, query_space, round_up, style_for
+from kernels_ref._library.tiling import Tiling, cdiv, cut, query_facts, query_space, round_up, style_for
 from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import FORMATS, Rounding
 from kernels_ref.problems.attention import Attention, Lengths
@@ -66,7 +66,8 @@ def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
     }
     decode = problem.q.shape[2] == 1
     larger = _larger_tiles(tiling, config, chip)
-    return Plan(launches, chosen, generation="flash-decode" if decode else "flash", alternatives=larger)
+    facts = query_facts(tiling.style, chip)
+    return Plan(launches, chosen, facts, "flash-decode" if decode else "flash", alternatives=larger)
 
 
 def _larger_tiles(tiling: Tiling, config: FlashConfig, chip: Chip) -> list[dict[str, int]]:

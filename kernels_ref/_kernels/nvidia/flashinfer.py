@@ -49,7 +49,7 @@ def plan(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     if config.use_cuda_graph == problem.in_graph:  # its default, which needs no note
         config = config.model_copy(update={"use_cuda_graph": None})
     backend, notes = choose_backend(problem, config, chip)
-    planner = _mla if problem.workload.latent else _hopper if backend == "fa3" else _ampere
+    planner = flashinfer_mla if problem.workload.latent else _hopper if backend == "fa3" else _ampere
     planned = planner(problem, config.model_copy(update={"backend": backend}), chip)
     launches = [*append_launches(problem, chip), *planned.launches]
     chosen = {**planned.config, "backend": backend, "use_cuda_graph": _for_graph(problem, config)}
@@ -220,7 +220,7 @@ def _hopper_tiles(problem: Attention) -> tuple[int, int, int]:
     return 192 if w.head_dim == 64 else 128, keys[w.head_dim], stages
 
 
-def _mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
+def flashinfer_mla(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     """Chunks of about one cluster's share of all keys, each given to the cluster with the least work so far."""
     w, hopper = problem.workload, config.backend == "fa3"
     pack = 1 if config.pack_gqa is False else w.group

@@ -9,13 +9,14 @@ from pydantic import Field
 from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.work import Launch, Plan
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
-from kernels_ref._kernels.nvidia.common import GpuConfig
+from kernels_ref._kernels.nvidia.common import GpuConfig, gpu_style
 from kernels_ref._kernels.typhoon import stages
 from kernels_ref._kernels.typhoon.dataflow import Dataflow, common_keys
 from kernels_ref._kernels.typhoon.stages import STAGE_KEYS
 from kernels_ref._kernels.typhoon.threshold import expanded_bytes, roofline_tokens
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.idle_keys import fewer_parts, idle_keys
+from kernels_ref._library.tiling import query_facts
 from kernels_ref._marks import Generation
 from kernels_ref.problems.mla import Mla
 
@@ -81,6 +82,7 @@ def plan(problem: Mla, config: TyphoonConfig, chip: Chip) -> Plan:
         "roofline_threshold_batch": roofline,
         "latent_cache_bytes": problem.kv.size,
         "extra_hbm_bytes": _extra_bytes(problem, form, config.private_prefix),
+        **query_facts(gpu_style(problem.absorbed, chip), chip),
     }
     notes = _idle_keys(config, chosen, flow)
     if chip.has("warps") and common and {form, authors} == {"absorb", "typhoon"}:

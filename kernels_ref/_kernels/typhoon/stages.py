@@ -11,7 +11,7 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Buffer, Launch, Plan, Task
 from kernels_ref._kernels.nvidia.common import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, fit, gpu_style
-from kernels_ref._kernels.nvidia.flashinfer import _mla as flashinfer_mla
+from kernels_ref._kernels.nvidia.flashinfer import flashinfer_mla
 from kernels_ref._kernels.nvidia.flashinfer_keys import FlashInferConfig
 from kernels_ref._kernels.nvidia.flashmla import PAGE, flashmla_plan
 from kernels_ref._library.padded import PaddedTiling
