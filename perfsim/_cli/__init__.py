@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that a small run starts quickly."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,8 +14,11 @@ def main() -> None:
     try:
         try:
             interrupts.remember()
+            gc.disable()  # imports make many objects and no garbage, and a small run is mostly imports
             from perfsim._cli.app import app
 
+            gc.freeze()
+            gc.enable()
             app(prog_name="perfsim")
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # there is nothing left to stop

@@ -8,7 +8,7 @@ from hwspecs.support.errors import InputError
 from hwspecs.support.files import check_writable
 from kernels_ref.interface import execute as compute
 from kernels_ref.interface import guarding, is_built_in, load_kernel, write_arrays
-from kernels_ref.problems.workload import parse_lengths
+from kernels_ref.problems.workload import how_read, parse_lengths
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
 from perfsim._cli.output import progress_bar, remark, show, show_json
@@ -99,7 +99,8 @@ def execute(
     """Run a kernel's numbers on the CPU, with the tiles that it would use on the chip."""
     found = load_kernel(kernel)
     check_writable(out, save_inputs)
-    fields = read_case(found, workload).fields()
+    case = read_case(found, workload)
+    fields = case.fields()
     chip = options.chip(hardware, found.home, chip_sets) if hardware or chip_sets else None
     config = parse_settings(sets or ())
     done = compute(found, fields, config=config, hardware=chip, inputs=inputs, check=check, backend=backend, seed=seed)
@@ -110,20 +111,13 @@ def execute(
         write_arrays(out, done.outputs)
     verdict, gflops = done.check and done.check.to_dict(), done.flops / max(done.seconds, 1e-9) / 1e9
     shapes = done.workload.model_dump(mode="json")
+    notes = [*how_read(case.own), *done.notes, *(case.model.notes if case.model else ())]
     if json:
         about = {"schema": 1, "kernel": done.kernel, "hardware": done.hardware, "backend": done.backend}
         about |= {"workload": shapes, "config": done.config, "output_shape": list(done.output.shape)}
-        show_json(
-            about
-            | {
-                "wall_time_s": done.seconds,
-                "flops": done.flops,
-                "gflops": gflops,
-                "check": verdict,
-                "notes": done.notes,
-            }
-        )
-        for note in done.notes:
+        about |= {"wall_time_s": done.seconds, "flops": done.flops, "gflops": gflops}
+        show_json(about | {"check": verdict, "notes": notes})
+        for note in notes:
             remark(note)
     else:
         rows = [
@@ -131,7 +125,7 @@ def execute(
             ("config", f"{display.format_settings(done.config)} (as on {done.hardware})"),
             ("output", f"{list(done.output.shape)}" + (f", saved in {out}" if out else "")),
             *([("check", display.describe_check(verdict))] if verdict else []),
-            *(("note", note) for note in done.notes),
+            *(("note", note) for note in notes),
         ]
         wall = display.format_time(1e6 * done.seconds)
         show(

@@ -136,6 +136,7 @@ def test_a_length_with_a_comma_says_how_it_was_read(cli):
     )
     assert listed["workload"] == piped["workload"] and one["workload"]["seq_kv"] == 16384
     assert "read as 2 sequences" in listed["notes"][0] and not piped["notes"]
+    assert "read as 2 sequences" in json.loads(cli("exec flash --json --seq-kv 16,384").stdout)["notes"][0]
 
 
 @pytest.mark.parametrize("chip", ["wormhole-n150", "h100"])

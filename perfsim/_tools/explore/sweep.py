@@ -57,7 +57,8 @@ def sweep(
 
     A refused point is a row with its reason under `error`. `baseline` adds `speedup`: the time with those
     values, over the row's. Rows go to `out` as they finish, and a sweep that finds some there resumes.
-    `chip_changes` apply to every chip. `settings` are `model`, `tp`, `layer`, `cache` and `timing`, as for `simulate`.
+    `chip_changes` apply to every chip. `settings` are those of `simulate`: `model`, `tp`, `layer`, `mla_form`,
+    `cache` and `timing`.
     """
     grid = Grid(kernel, hardware, given_fields(workload) | given_fields(settings), config, vary, chip_changes)
     grid.refuse_set_and_varied()
