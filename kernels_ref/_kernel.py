@@ -106,6 +106,11 @@ class Kernel:
     """The marks that its own bodies leave."""
     generations: Mapping[str, Generation] = field(default_factory=dict)
     """For each name under which a profile keeps its constants: which are fitted, and whose stand in for them."""
+    former_defaults: Callable[[Any, Any, Chip], Mapping[str, Any]] | None = None
+    """From a problem, a config and a chip: the keys left out whose default has been corrected, with their old values.
+
+    A stored timing was written down under the old default, and keeps it.
+    """
     runs_on: Collection[str] | None = None
     """The architectures that the real kernel is written for; on any other chip, a result is a what-if. None is all."""
 

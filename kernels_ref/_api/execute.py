@@ -75,6 +75,7 @@ def execute(
     exact = compute(call)[0] if backend == "numpy" else {"out": found.backends[backend](problem, arrays)}
     seconds = time.perf_counter() - start
     outputs = {name: native(values, problem.outputs[name].format) for name, values in exact.items()}
+    unused = [f"The config does not change the {backend} backend's code."] if config and backend != "numpy" else []
     return Execution(
         kernel=found.name,
         hardware=call.chip.name,
@@ -87,5 +88,5 @@ def execute(
         flops=problem.flops,
         check=judge(call, exact) if check else None,
         outputs=outputs,
-        notes=list(call.plan.notes),
+        notes=[*call.plan.notes, *unused],
     )

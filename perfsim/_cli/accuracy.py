@@ -108,7 +108,7 @@ def measure(
         str | None, Option("--hw", "--hardware", metavar="CHIP", help="The chip that this device is")
     ] = None,
     kernel: Annotated[
-        str | None, Option(metavar="NAME", help="What the table names; default: fa2, or flash on a CPU")
+        str | None, Option(metavar="NAME", help="What the table names; default: fa2 on NVIDIA, else flash")
     ] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="cuda, cuda:N or cpu; default: cuda if there is one")
@@ -127,4 +127,4 @@ def measure(
         return
     columns = ["batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "causal", "time_us", "error"]
     table = Table([[format_value(row[column]) for column in columns] for row in rows], columns, 0)
-    show(table, f"Wrote {out}, for {rows[0]['kernel']} on {rows[0]['hardware']}.")
+    show(table, f"Wrote {out}, for {rows[0]['kernel']} on {rows[0]['hardware']}. {rows[0]['note'] or ''}".strip())

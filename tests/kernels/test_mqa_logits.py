@@ -208,9 +208,9 @@ def test_unpaged_deepgemm_cleans_by_default_which_takes_time():
         (SME, {}, {"schedule": "deepgemm"}, "the deepgemm schedule runs on sm90 only"),
     ],
 )
-def test_a_call_that_the_real_kernel_would_refuse_is_a_what_if(chip, workload, config, note):
+def test_a_call_that_the_real_kernel_would_refuse_says_so(chip, workload, config, note):
     notes = planned(chip, config, **{"seq_kv": 300, "dtype": "fp8"} | workload).plan.notes
-    assert [note in own and "what-if" in own for own in notes] == ([True] if note else [])
+    assert [note in own and "cannot run" in own for own in notes] == ([True] if note else [])
 
 
 @pytest.mark.parametrize("name", chip_names())

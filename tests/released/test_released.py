@@ -140,3 +140,16 @@ def test_a_saved_chip_takes_corrected_figures_but_keeps_the_users_own():
         232_448,
         ("dram.capacity",),
     )
+
+
+def test_a_stored_timing_keeps_the_default_that_it_was_written_under():
+    rows = ["mqa-logits,h100,64,512,fp8," + end for end in (",9", ",", "clean_logits=true,9")]
+    Path("logits.csv").write_text("\n".join(["kernel,hardware,heads_q,seq_q,dtype,config,time_us", *rows]))
+    stored, asked, stated = perfsim.validate("logits.csv", jobs=1).rows
+    assert stored["predicted_us"] < asked["predicted_us"] == stated["predicted_us"]
+    assert "clean_logits=false" in stored["predicted_notes"] and not stated["predicted_notes"]
+
+
+def test_a_new_sweep_is_not_taken_for_such_a_timing():
+    perfsim.sweep("mqa-logits", "h100", {"heads_q": 64, "seq_q": 512, "dtype": "fp8"}, jobs=1).save("new.csv")
+    assert perfsim.validate("new.csv", jobs=1).rows[0]["error_pct"] == pytest.approx(0, abs=0.01)

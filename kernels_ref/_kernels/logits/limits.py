@@ -1,4 +1,4 @@
-"""The calls that the real kernels take. Either schedule can be played on any other, as a what-if."""
+"""The calls that the real kernels take. Either schedule can be played on any other, with a note."""
 
 from hwspecs.interface import Chip
 from kernels_ref.problems.workload import Workload
@@ -6,14 +6,14 @@ from kernels_ref.problems.workload import Workload
 ARCHITECTURES = {"sme": "sme", "deepgemm": "sm90"}
 
 
-def what_if_notes(schedule: str, w: Workload, chip: Chip) -> list[str]:
+def limit_notes(schedule: str, w: Workload, chip: Chip) -> list[str]:
     """Why the real code of a schedule could not run a call. On a chip that has neither, `runs_on` says so."""
     if chip.architecture not in ARCHITECTURES.values():
         return []
     if chip.architecture != (wanted := ARCHITECTURES[schedule]):
-        return [f"This is a what-if: the {schedule} schedule runs on {wanted} only, and {chip.name} is not one."]
+        return [f"The real kernel cannot run this: the {schedule} schedule runs on {wanted} only."]
     limits = _deepgemm_limits(w) if schedule == "deepgemm" else []
-    return [f"This is a what-if: on Hopper, DeepGEMM takes only {'; '.join(limits)}."] if limits else []
+    return [f"The real kernel cannot run this: DeepGEMM takes only {'; '.join(limits)}."] if limits else []
 
 
 def _deepgemm_limits(w: Workload) -> list[str]:

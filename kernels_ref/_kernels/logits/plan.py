@@ -15,7 +15,7 @@ from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
 from kernels_ref._kernels.logits.bodies import Walk, fill_tail, pack_queries, score_blocks, score_pages
-from kernels_ref._kernels.logits.limits import ARCHITECTURES, what_if_notes
+from kernels_ref._kernels.logits.limits import ARCHITECTURES, limit_notes
 from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import MAX_TASKS, cdiv, round_up, shrinking
 from kernels_ref._marks import EACH, Generation, Mark
@@ -143,7 +143,7 @@ class _Tiles:
 
 
 def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
-    name = config.schedule or ("sme" if chip.has("outer-products") else "deepgemm")
+    name = _schedule(config, chip)
     cores = config.cores or chip.cores
     if cores > chip.cores:
         raise Refusal(f"mqa-logits asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'.")
@@ -169,8 +169,17 @@ def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
         "cores": cores,
         "clean_logits": clean,
     }
-    notes = [*what_if_notes(name, w, chip), *_idle_keys(tiles, config, name)]
+    notes = [*limit_notes(name, w, chip), *_idle_keys(tiles, config, name)]
     return Plan(launches, chosen, {"tokens_per_tile": tiles.tokens}, generation=f"logits-{name}", notes=notes)
+
+
+def _schedule(config: LogitsConfig, chip: Chip) -> str:
+    return config.schedule or ("sme" if chip.has("outer-products") else "deepgemm")
+
+
+def former_defaults(problem: Logits, config: LogitsConfig, chip: Chip) -> dict[str, bool]:
+    unpaged = _schedule(config, chip) == "deepgemm" and not problem.workload.page_size
+    return {"clean_logits": False} if unpaged and config.clean_logits is None else {}
 
 
 def _idle_keys(tiles: _Tiles, config: LogitsConfig, name: str) -> list[str]:
@@ -335,6 +344,7 @@ KERNEL = Kernel(
     summary="DeepSeek's indexer logits over a paged cache, as the Arm SME contest kernel or DeepGEMM runs them",
     problem=Logits,
     space=space,
+    former_defaults=former_defaults,
     optional_space={"schedule": ["sme", "deepgemm"]},
     vendor_names={"tile_kv": "block_kv", "stages": "num_kv_stages"},
     marks={

@@ -13,8 +13,9 @@ from typing import Any
 from hwspecs.interface import load_chip
 from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import FilePath, beside
+from kernels_ref.interface import load_kernel
 from kernels_ref.problems.workload import RELATIVE_LENGTHS, Workload
-from perfsim._request.case import Settings
+from perfsim._request.case import Settings, read_case
 from perfsim._tools.explore.caveats import COLUMNS
 from perfsim._tools.tables import Row, Sheet, parse_settings, plain_number, read_sheet
 
@@ -42,6 +43,15 @@ class Measured:
     config: dict[str, str]
     time_us: float | None
     fault: str
+
+    def former_defaults(self) -> dict[str, Any]:
+        """The config keys that a measured row leaves out, and whose default has been corrected."""
+        kernel = load_kernel(self.kernel)
+        if self.time_us is None or kernel.former_defaults is None:
+            return {}
+        problem, chip = kernel.pose(read_case(kernel, self.workload).fields()), load_chip(self.hardware or kernel.home)
+        former = kernel.former_defaults(problem, kernel.configure(self.config), chip)
+        return {key: self.cells.get(key) or value for key, value in former.items()}  # a sweep has a column for it
 
 
 @dataclass(frozen=True)

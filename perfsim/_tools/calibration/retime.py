@@ -63,7 +63,8 @@ class _Shard:
             try:
                 kernel = load_kernel(measured.kernel)
                 case = read_case(kernel, measured.workload)
-                call = prepare(kernel, measured.hardware, case.fields(), measured.config, timing=case.settings.timing)
+                config = kernel.settings(measured.config) | measured.former_defaults()
+                call = prepare(kernel, measured.hardware, case.fields(), config, timing=case.settings.timing)
                 if call.plan.alternatives:
                     call = play_fastest(call, load_profile(None), case.settings).call
                 self.kept[row] = record(call), call.chip, case.settings

@@ -9,6 +9,7 @@ import numpy as np
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, write_text
+from kernels_ref.interface import load_kernel
 from perfsim._pipeline import Progress, simulate
 from perfsim._profiles.profile import ProfileLike, sendable
 from perfsim._results.display import Table, format_settings, format_time
@@ -129,10 +130,16 @@ def predict(profile: ProfileLike, case: Measured) -> Prediction:
     try:
         if case.fault:
             raise InputError(case.fault)
-        result = simulate(case.kernel, case.hardware, case.workload, case.config, profile=profile)
+        former = case.former_defaults()
+        config = load_kernel(case.kernel).settings(case.config) | former
+        result = simulate(case.kernel, case.hardware, case.workload, config, profile=profile)
     except InputError as error:
         return Prediction(case, None, None, f"{case.where}: {' '.join(str(error).split())}")
-    return Prediction(case, result.time_us, result.floor_us, "", Caveats.of_result(result))
+    caveats = Caveats.of_result(result)
+    if former:
+        note = f"The row is taken to be timed with {format_settings(former)}. If it was not, say so in its config."
+        caveats = caveats._replace(notes=[note, *caveats.notes])
+    return Prediction(case, result.time_us, result.floor_us, "", caveats)
 
 
 def summarize(predictions: Sequence[Prediction]) -> list[SuiteError]:
