@@ -169,12 +169,15 @@ def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -
 
 
 def _overridden(chip: Chip, changes: dict[str, Any]) -> Chip:
-    """A chip with changes for one run. A name that it lacks is taken for a slip, unless a whole part comes with it."""
+    """A chip with changes for one run. A name that it lacks is taken for a slip, unless it is given a use."""
     data, where = chip_data(chip), f"Changing {chip.name}"
     changes = _respelt(data, changes)
+    reached = [
+        value for path, value in _leaves(changes) if path.endswith(".reaches") and isinstance(value, list | tuple)
+    ]
     for table, (what, needs) in _PARTS.items():
         for name, part in changes[table].items() if isinstance(changes.get(table), dict) else ():
-            if name not in data[table] and not (isinstance(part, dict) and part.keys() >= set(needs)):
+            if name not in chain(data[table], *reached) and not (isinstance(part, dict) and part.keys() >= set(needs)):
                 has = f"It has {', '.join(data[table])}" if data[table] else "It has none"
                 raise InputError(
                     f"{where}: there is no {what} {shown(name)}. {has}. To add one, set its {', '.join(needs)}."

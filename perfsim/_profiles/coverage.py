@@ -5,6 +5,7 @@ from typing import Literal
 
 from hwspecs.support.records import Model
 from kernels_ref.interface import Call, is_built_in
+from kernels_ref.problems.workload import MAX_LENGTH
 
 _OPTIONS = {
     "latent": "a latent cache",
@@ -81,11 +82,12 @@ def uncovered(call: Range, ranges: Sequence[Range]) -> str:
         ]
         return f"no timing of this kind had {' or '.join(outside)}" if outside else ""
     if unseen := [phrase for phrase in kind if all(phrase not in own for own in kinds)]:
-        return f"no timing had {' or '.join(unseen)}"
+        # Beside another kernel's timings, the call's own features say little.
+        return f"no timing had {' or '.join(unseen[:1] if kind[0] in unseen else unseen)}"
     differences = ([ours for ours, theirs in zip(kind, own, strict=True) if ours != theirs] for own in kinds)
     fewest = min(differences, key=len)
     return f"no timing had {' and '.join(fewest)} in a call that was otherwise like this one"
 
 
 def _number(size: int) -> str:
-    return f"{size:,}" if size < 1e8 else f"{size:.3g}"
+    return f"{size:,}" if size <= MAX_LENGTH else f"{size:.3g}"

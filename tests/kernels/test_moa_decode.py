@@ -88,7 +88,7 @@ def test_one_head_moves_the_papers_bytes_and_nothing_else(n, d_k, d_v, expected,
 
 
 def test_scores_spill_to_a_tensor_of_their_own_once_they_do_not_fit():
-    fitting = (164 * 1024 - 2 * 128 * 64 * 4) // 4  # what two buffers of K leave of an A100's shared memory
+    fitting = (163 * 1024 - 2 * 128 * 64 * 4) // 4  # what two buffers of K leave of an A100's shared memory
     on_chip = planned({"seq_kv": fitting, "head_dim": 64})
     assert on_chip.config["scores"] == "l1"
     assert on_chip.placed[0].footprint["scratch"].bytes == 164 * 1024
@@ -116,7 +116,7 @@ def test_splits_read_q_again_and_merge_in_one_round():
 def test_refusals():
     with pytest.raises(Refusal, match=r"one query token a sequence, but seq_q is 4\. Use flash"):
         planned({"seq_q": 4, "seq_kv": 2})
-    with pytest.raises(Refusal, match=r"scores of 1,048,576 keys take 4,194,304 bytes.*leave 102,400.*scores=dram"):
+    with pytest.raises(Refusal, match=r"scores of 1,048,576 keys take 4,194,304 bytes.*leave 101,376.*scores=dram"):
         planned({"seq_kv": "1m", "head_dim": 64}, {"scores": "l1"})
     with pytest.raises(Refusal, match="It fits with tile_kv=128"):
         planned({"seq_kv": 4096}, {"tile_kv": 512})

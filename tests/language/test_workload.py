@@ -36,7 +36,7 @@ def test_ways_to_give_lengths(fields, keys):
         ({"seq_kv": "4,096"}, "one number or a list"),
         ({"seq_kv": 5, "cur_pos": 4}, "Keep one"),
         ({"head_dimm": 64}, "Did you mean 'head_dim'"),
-        ({"dtype": "bf17"}, "Did you mean 'bf16'"),
+        ({"dtype": "bf17"}, "Choose from: fp64, fp32, fp16, bf16"),
         ({"rope_dim": 64}, "does not take rope_dim"),
     ],
 )
