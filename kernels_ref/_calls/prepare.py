@@ -1,7 +1,7 @@
 """The one way from names to a recorded call."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -49,9 +49,14 @@ class Call:
         return self.given.model_dump() | dict(self.plan.config)
 
     @property
+    def runs_on(self) -> Collection[str] | None:
+        """The architectures that the real code of this call is written for. None is all."""
+        return self.plan.runs_on or self.kernel.runs_on
+
+    @property
     def what_if(self) -> bool:
         """Whether the real kernel cannot run on this chip."""
-        return self.kernel.runs_on is not None and self.chip.architecture not in self.kernel.runs_on
+        return self.runs_on is not None and self.chip.architecture not in self.runs_on
 
     @cached_property
     def memory(self) -> Arrays:

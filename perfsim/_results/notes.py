@@ -16,7 +16,7 @@ def call_notes(call: Call, footprint: int, seconds: float, cache: str) -> Iterat
     if call.what_if:
         theirs = f"is {chip.architecture}" if chip.architecture else "names no architecture"
         yield (
-            f"This is a what-if: the real {kernel.name} runs only on {' or '.join(kernel.runs_on or ())}, "
+            f"This is a what-if: the real {kernel.name} runs this only on {' or '.join(call.runs_on or ())}, "
             f"and {chip.name} {theirs}."
         )
     if footprint > chip.dram.capacity:

@@ -198,7 +198,7 @@ def test_the_hopper_planner_ignores_a_window():
 
 
 def test_the_hopper_back_end_on_another_chip_is_a_what_if():
-    assert "backend=fa3 is a what-if" in planned("flashinfer", {}, {"backend": "fa3"}, "a100").plan.notes[0]
+    assert [planned("flashinfer", {}, {"backend": name}, "a100").what_if for name in ("fa2", "fa3")] == [False, True]
 
 
 @pytest.mark.parametrize(

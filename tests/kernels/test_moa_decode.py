@@ -91,7 +91,7 @@ def test_scores_spill_to_a_tensor_of_their_own_once_they_do_not_fit():
     fitting = (163 * 1024 - 2 * 128 * 64 * 4) // 4  # what two buffers of K leave of an A100's shared memory
     on_chip = planned({"seq_kv": fitting, "head_dim": 64})
     assert on_chip.config["scores"] == "l1"
-    assert on_chip.placed[0].footprint["scratch"].bytes == 164 * 1024
+    assert on_chip.placed[0].footprint["scratch"].bytes == 163 * 1024
     n = fitting + 1
     counts = counted({"seq_kv": n, "head_dim": 64})
     assert counts.read == {"q": 256, "k": 256 * n, "v": 256 * n, "scores": 8 * n}

@@ -204,13 +204,16 @@ def test_unpaged_deepgemm_cleans_by_default_which_takes_time():
         (GPU, {"page_size": 64, "seq_q": 3}, {}, "a paged seq_q of 1 or 2, not 3"),
         (GPU, {"dtype": "bf16"}, {}, "dtype fp8, not bf16"),
         (GPU, {"kv_dtype": "bf16"}, {}, "kv_dtype fp8, not bf16"),
-        (GPU, {}, {"schedule": "sme"}, "the sme schedule runs on sme only"),
-        (SME, {}, {"schedule": "deepgemm"}, "the deepgemm schedule runs on sm90 only"),
     ],
 )
 def test_a_call_that_the_real_kernel_would_refuse_says_so(chip, workload, config, note):
     notes = planned(chip, config, **{"seq_kv": 300, "dtype": "fp8"} | workload).plan.notes
     assert [note in own and "cannot run" in own for own in notes] == ([True] if note else [])
+
+
+def test_a_schedule_on_the_others_chip_is_a_what_if():
+    marked = [planned(chip, {"schedule": name}).what_if for chip in (GPU, SME) for name in ("deepgemm", "sme")]
+    assert marked == [False, True, True, False]
 
 
 @pytest.mark.parametrize("name", chip_names())

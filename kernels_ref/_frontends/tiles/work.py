@@ -152,6 +152,8 @@ class Plan:
     """Changes to the config that may be faster. A simulation plays each, and keeps the fastest."""
     notes: Sequence[str] = ()
     """Sentences for the user, such as that a key which they set had no effect."""
+    runs_on: Sequence[str] = ()
+    """The architectures of this plan's code, where those are not all of its kernel's."""
 
 
 def check_item_count(count: int, limit: int = MAX_ITEMS, what: str = "work items") -> None:

@@ -1,17 +1,12 @@
 """The calls that the real kernels take. Either schedule can be played on any other, with a note."""
 
-from hwspecs.interface import Chip
 from kernels_ref.problems.workload import Workload
 
 ARCHITECTURES = {"sme": "sme", "deepgemm": "sm90"}
 
 
-def limit_notes(schedule: str, w: Workload, chip: Chip) -> list[str]:
-    """Why the real code of a schedule could not run a call. On a chip that has neither, `runs_on` says so."""
-    if chip.architecture not in ARCHITECTURES.values():
-        return []
-    if chip.architecture != (wanted := ARCHITECTURES[schedule]):
-        return [f"The real kernel cannot run this: the {schedule} schedule runs on {wanted} only."]
+def limit_notes(schedule: str, w: Workload) -> list[str]:
+    """Why the real code of a schedule could not run a call."""
     limits = _deepgemm_limits(w) if schedule == "deepgemm" else []
     return [f"The real kernel cannot run this: DeepGEMM takes only {'; '.join(limits)}."] if limits else []
 

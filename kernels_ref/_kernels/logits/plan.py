@@ -169,8 +169,9 @@ def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
         "cores": cores,
         "clean_logits": clean,
     }
-    notes = [*limit_notes(name, w, chip), *_idle_keys(tiles, config, name)]
-    return Plan(launches, chosen, {"tokens_per_tile": tiles.tokens}, generation=f"logits-{name}", notes=notes)
+    notes = [*limit_notes(name, w), *_idle_keys(tiles, config, name)]
+    facts = {"tokens_per_tile": tiles.tokens}
+    return Plan(launches, chosen, facts, f"logits-{name}", notes=notes, runs_on=[ARCHITECTURES[name]])
 
 
 def _schedule(config: LogitsConfig, chip: Chip) -> str:

@@ -53,7 +53,8 @@ def plan(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
     planned = planner(problem, config.model_copy(update={"backend": backend}), chip)
     launches = [*append_launches(problem, chip), *planned.launches]
     chosen = {**planned.config, "backend": backend, "use_cuda_graph": _for_graph(problem, config)}
-    return replace(planned, launches=launches, config=chosen, notes=[*notes, *planned.notes])
+    runs_on = ("sm90",) if backend == "fa3" else ()
+    return replace(planned, launches=launches, config=chosen, notes=[*notes, *planned.notes], runs_on=runs_on)
 
 
 def _for_graph(problem: Attention, config: FlashInferConfig) -> bool:

@@ -47,8 +47,6 @@ def choose_backend(problem: Attention, config: FlashInferConfig, chip: Chip) -> 
         if w.page_size:
             backend, notes = "fa2", [f"This call takes the fa2 back end, because {lacks} with pages."]
     _check(problem, backend)
-    if backend == "fa3" and not chip.has("warpgroups"):
-        notes.append(f"backend=fa3 is a what-if here: it is Hopper code, and {chip.name} has no warpgroups.")
     if w.latent or backend == "fa3":
         planner = "the MLA kernel" if w.latent else "the fa3 back end"
         notes += no_effect(config, _FA2_KEYS, f"{planner} runs this call, and it has no such setting")
