@@ -59,7 +59,7 @@ def load_chip(chip: ChipLike, changes: Mapping[str, object] | None = None) -> Ch
     else:
         found = chip if isinstance(chip, Chip) else _find(str(chip), Path(), 0)
     if changes:
-        found = _overridden(found, _nested(changes))
+        found = _overridden(found, _nested({path: _listed(path, value) for path, value in changes.items()}))
     for key in ("origin", "sibling", "same_cores"):
         if (relative := getattr(found, key)) is not None and relative not in chip_names():
             raise InputError(f"{found.name}: {key}: {unknown('built-in chip', relative, chip_names())}")
@@ -166,6 +166,18 @@ def _from_table(table: Mapping[str, Any], path: str, folder: Path, depth: int) -
     except InputError as error:
         raise (error if depth else InputError(f"{path}: base: {error}")) from None
     return _derived(parent, data, path)
+
+
+def _listed(path: str, value: object) -> object:
+    """A list, where a change is text such as "[32, 32, 32]"."""
+    if not (isinstance(value, str) and value.startswith("[")):
+        return value
+    import yaml
+
+    try:
+        return yaml.safe_load(value)
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{path} is {shown(value)}, which is not a whole list. Write one like [32, 32].") from None
 
 
 def _overridden(chip: Chip, changes: dict[str, Any]) -> Chip:

@@ -41,7 +41,7 @@ def _explain(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
     if fault["type"] == "value_error":
         message = str(fault["ctx"]["error"])
         return f"{path}: {message}" if path else message
-    wanted = fault["msg"].replace("Input should", "it should")
+    wanted = fault["msg"].replace("Input should", "it should").replace("a valid tuple", "a list in square brackets")
     return f"{path or 'the content'} is {shown(fault['input'])}, but {wanted[0].lower()}{wanted[1:]}."
 
 

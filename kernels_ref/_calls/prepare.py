@@ -55,6 +55,10 @@ class Call:
 
     @property
     def what_if(self) -> bool:
+        return self.foreign or self.plan.what_if
+
+    @property
+    def foreign(self) -> bool:
         """Whether the real kernel cannot run on this chip."""
         return self.runs_on is not None and self.chip.architecture not in self.runs_on
 

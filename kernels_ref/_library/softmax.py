@@ -39,12 +39,12 @@ class Style:
     max_open: int = 0
     gather: bool = False
     """K and V are fetched row by row through the block table."""
-    widen: bool = False
-    """K and V are converted to Q's type, and written back to the scratchpad, before they are multiplied."""
     message_format: str = ""
     """The type that a partial output is sent in, if narrower than its accumulator."""
     message_statistics: int = 1
     """The width that a running maximum or sum is padded to in a message."""
+    widen: bool = False
+    """K and V are converted to Q's type, and written back to the scratchpad, before they are multiplied."""
 
     @property
     def weight_format(self) -> str:

@@ -3,14 +3,15 @@
 import math
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from hwspecs.support.errors import InputError, shown, suggestion
 from hwspecs.support.ledger import is_own
@@ -85,11 +86,29 @@ def blamed(error: BaseException, otherwise: str = "") -> BaseException:
 def blaming(otherwise: str = "") -> Iterator[None]:
     """Around anything that may run a user's code: what goes wrong inside is `blamed`."""
     try:
-        yield
+        with _staying() if otherwise and threading.current_thread() is threading.main_thread() else nullcontext():
+            yield
     except BaseException as error:
         if (found := blamed(error, otherwise)) is error:
             raise
         raise found from error
+
+
+@contextmanager
+def _staying() -> Iterator[None]:
+    """Left alone, os._exit would end a command with no word, and perhaps with a status of 0."""
+    leave, process = os._exit, os.getpid()
+
+    def stay(status: int) -> NoReturn:
+        if os.getpid() != process:  # one that the kernel has forked
+            leave(status)
+        raise SystemExit(status)
+
+    os._exit = stay
+    try:
+        yield
+    finally:
+        os._exit = leave
 
 
 def check_choice(what: str, value: object, known: Collection[str]) -> None:

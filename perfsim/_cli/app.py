@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +12,7 @@ from hwspecs.support.errors import InputError
 from hwspecs.support.ledger import one_command
 from kernels_ref.ir.errors import blaming
 from perfsim._cli import accuracy, charts, claims, describe, explore, run
+from perfsim._cli.output import only_json
 from perfsim._results.display import printable
 from perfsim._tools import interrupts
 
@@ -45,7 +47,7 @@ def _ending_cleanly(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
         try:
-            with one_command(), blaming():
+            with one_command(), blaming(), only_json() if arguments.get("json") else nullcontext():
                 command(**arguments)
         except (InputError, MemoryError) as error:
             interrupts.check()

@@ -38,7 +38,7 @@ def hardware(
     """List the chips, or describe one: each figure, its source, and the fitted constants."""
     if schema:
         text = to_json(catalog.chip_schema()) + "\n"
-        return print(text, end="") if out is None else write_text(out, text)
+        return show_json(catalog.chip_schema()) if out is None else write_text(out, text)
     if name is None:
         if out is not None:
             raise InputError("--out writes one chip. Name it, as in `perfsim hw h100 --out mine.toml`.")

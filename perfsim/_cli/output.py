@@ -3,8 +3,9 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
+from typing import Any, TextIO
 
 from perfsim._results.display import Table, printable
 from perfsim._results.result import to_json
@@ -13,6 +14,8 @@ from perfsim._tools import interrupts
 _QUIET_S = 1.0
 _LINE_EVERY_S = 5.0
 _PIPED_WIDTH = 120
+
+_json_output: ContextVar[TextIO] = ContextVar("json_output")
 
 
 def show(*parts: Any) -> None:
@@ -34,7 +37,18 @@ def show(*parts: Any) -> None:
 
 
 def show_json(value: Any) -> None:
-    print(to_json(value))
+    print(to_json(value), file=_json_output.get(sys.stdout))
+
+
+@contextmanager
+def only_json() -> Iterator[None]:
+    """Anything else that is printed, as by a user's kernel, goes to standard error."""
+    token = _json_output.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_output.reset(token)
 
 
 def remark(text: str) -> None:

@@ -40,6 +40,7 @@ def run(
 ) -> None:
     """Simulate one call: time, traffic, and what limits it."""
     from perfsim._pipeline import simulate, timeline_of
+    from perfsim._tools.unfelt import unfelt
 
     found = load_kernel(kernel)
     chip = options.chip(hardware, found.home, chip_sets)
@@ -48,12 +49,13 @@ def run(
     if trace_cores and not (trace or timeline):
         raise InputError("--trace-cores chooses the cores of a timeline. Add --trace FILE.json.")
     cores = parse_lengths(trace_cores.replace(",", "|") + "|" + trace_cores.split(",")[0]) if trace_cores else None
+    config, changes = parse_settings(sets or ()), options.chip_changes(chip_sets)
     with progress_bar("Simulating") as progress, guarding(found):
         result = simulate(
             found,
             chip,
             workload,
-            parse_settings(sets or ()),
+            config,
             profile=profile,
             exact=exact,
             check=check,
@@ -63,6 +65,10 @@ def run(
             trace=trace,
             progress=progress,
         )
+        idle = unfelt(
+            found, hardware or found.home, workload, config, changes, profile=profile, inputs=inputs, notes=result.notes
+        )
+    result = result.model_copy(update={"notes": [*result.notes, *idle]})
     if not timeline:
         # A saved result never runs a kernel file, so it takes the start of its timeline along.
         kept = None if is_built_in(found) or not (out or json) else timeline_of(result, found, _KEPT_SPANS)

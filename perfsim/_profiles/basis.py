@@ -40,12 +40,15 @@ def fitted(call: Call, profile: Profile) -> Fitted:
     chip, figures, latent = call.chip, fitted_figures(call.chip, profile), call.problem.workload.latent
     found = {name: find_generation(chip, name, call.kernel, latent, profile) for name in generations(call)}
     constants = {name: dict(lender.generation.constants) for name, lender in found.items() if lender}
+    for prices in constants.values() if "exposed" in chip.pinned else ():
+        prices.pop("exposed", None)  # the user's own figure wins
     basis: Basis = "datasheet"
     error, origin = None, "no timings of such a kernel on such a chip"
     if main := next(iter(found.values()), None):
         own = all(lender and lender[:2] == (chip.name, name) for name, lender in found.items())
         changed = _changed(chip, profile)
         gap = uncovered(range_of(call), main.generation.ranges) if main.generation.ranges else ""
+        gap = gap or ("no timing had this config" if call.plan.what_if else "")
         covered = own and not changed and not gap
         basis, error = ("calibrated", main.generation.error_pct) if covered else ("transferred", None)
         origin = f"fitted to {main.name} on {main.chip}" + (", before the chip was changed" if changed else "")

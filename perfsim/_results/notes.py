@@ -13,7 +13,7 @@ def call_notes(call: Call, footprint: int, seconds: float, cache: str) -> Iterat
     kernel, chip = call.kernel, call.chip
     yield from (f"A loop was unrolled, which is slow to simulate, because {why}." for why in call.unrolled_because)
     yield from call.plan.notes
-    if call.what_if:
+    if call.foreign:
         theirs = f"is {chip.architecture}" if chip.architecture else "names no architecture"
         yield (
             f"This is a what-if: the real {kernel.name} runs this only on {' or '.join(call.runs_on or ())}, "

@@ -169,3 +169,35 @@ def test_another_model_number_is_not_taken_for_a_slip(line, offered, cli):
 def test_the_remedy_for_an_unknown_chip_works(cli):
     cli(re.search(r"`perfsim\s+([^`]+)`", cli("run flash --hw b200", status=2).stderr)[1])
     cli("run flash --hw mine.toml")
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("flash --hw ascend-910b --seq-q 128 --hw-set 'memories.L0C.capacity=100 KiB'", "memories.L0C.capacity"),
+        ("tt-prefill --seq-q 256 --causal --hw-set 'noc.multicast=1 B/cycle'", "noc.multicast"),
+        ("flash --hw-set noc=none", "noc"),
+        ("flash --seq-q 256 --set pack_gqa=false --set tile_kv=64 --set stages=2", "pack_gqa=false"),
+    ],
+)
+def test_run_names_each_setting_that_makes_no_difference(line, named, cli):
+    notes = json.loads(cli(f"run {line} --json").stdout)["notes"]
+    assert [note.split(" makes no difference")[0] for note in notes] == [named]
+
+
+def test_a_setting_is_named_once_and_only_if_it_does_not_act(cli):
+    line = "run flash --json --hw-set 'overheads.host=9 us' --hw-set 'overheads.launch=9 us' --hw-set name=mine"
+    (note,) = json.loads(cli(line).stdout)["notes"]
+    assert note.startswith("overheads.host does not change")
+
+
+def test_the_users_exposed_share_wins_over_the_fitted_one():
+    hidden, shown = (changed("fa3", "h100", {"exposed": share}).time_us for share in (0, 1))
+    assert shown > 1.1 * hidden
+
+
+def test_a_list_can_be_set_as_its_refusal_says(cli):
+    assert "square brackets" in cli("run flash --hw-set units.tensor.shape=32,32,32", status=2).stderr
+    assert "not a whole list" in cli("run flash --hw-set units.tensor.shape=[32,32", status=2).stderr
+    chip = json.loads(cli("hw h100 --json --hw-set units.tensor.shape=[32,32,32] --hw-set features=[warps]").stdout)
+    assert (chip["units"]["tensor"]["shape"], chip["features"]) == ([32, 32, 32], ["warps"])

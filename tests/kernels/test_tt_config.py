@@ -120,7 +120,7 @@ def test_a_refusal_has_a_remedy_that_works(kernel, config, message, followed):
 def test_cores_that_make_no_rectangle_run_with_a_note(kernel, chip, cores, fewer):
     odd, even = (simulated(kernel, {"cores": n}, chip) for n in (cores, fewer))
     assert re.search(rf"cannot run on cores={cores}: .* next smaller one is cores={fewer}\.", " ".join(odd.notes))
-    assert odd.plan["what_if_keys"] == ["cores"] and "cannot run" in str(odd)
+    assert odd.plan["what_if_keys"] == ["cores"] and "cannot run" in str(odd) and odd.what_if and not even.what_if
     assert "what_if_keys" not in even.plan and "cannot run" not in str(even)
 
 

@@ -1,5 +1,6 @@
 """Whatever a user's kernel does is an error at the user's line, in every command."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -151,3 +152,14 @@ def test_a_mode_that_no_chip_has_gets_a_note(use, message):
     notes = play(launch(task), chip={"units.matrix.rates.matmul/own": "8 FLOP/cycle"}).notes
     notes = [note for note in notes if "no chip has" in note]
     assert message in notes[0] if message else not notes
+
+
+def test_os_exit_does_not_pass_for_success(cli):
+    line = planted("plan", "import os; os._exit(0)")
+    assert f"k.py:{line}" in cli("sweep k.py --jobs 1", status=2).stderr
+
+
+def test_what_a_kernel_prints_stays_out_of_json(cli):
+    planted("plan", "print('planning')")
+    done = cli("run k.py --json")
+    assert json.loads(done.stdout)["kernel"] == "mine" and "planning" in done.stderr

@@ -149,3 +149,14 @@ def test_a_pipe_is_the_bound_only_if_it_is_nearly_full(chip):
         shares = [int(share) for share in re.findall(r"busy for (\d+)%", result.why)]
         assert shares[0] >= 75 and (result.utilization[result.bound] >= 0.75 or shares[-1] < 76)
     assert 0 < len(piped) < len(results)
+
+
+def test_a_config_that_no_real_kernel_has_is_never_calibrated():
+    workload = {"heads_q": 32, "heads_kv": 8, "seq_q": "1k", "causal": True, "dtype": "bfp8"}
+    real, unreal = (simulate("tt-prefill", "blackhole", workload, {"multicast": on}) for on in (False, True))
+    assert [(own.basis, own.what_if) for own in (real, unreal)] == [("calibrated", False), ("transferred", True)]
+
+
+def test_validate_prints_the_basis(tmp_path):
+    (table := tmp_path / "timed.csv").write_text("kernel,hardware,time_us\nflashmla,mi300x,9\n")
+    assert "transferred, what-if" in str(perfsim.validate(table, jobs=1))

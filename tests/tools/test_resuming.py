@@ -183,3 +183,16 @@ def test_a_large_grid_builds_a_chip_only_when_its_point_runs(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         perfsim.sweep("flash", vary=vary, progress=stop, jobs=1)
     assert len(built) < 5
+
+
+def test_a_users_column_may_be_called_speedup(cli):
+    line = "sweep flash --jobs 1 --out own.csv --vary batch=1,2"
+    cli(line)
+    header, *rows = Path("own.csv").read_text().splitlines()
+    Path("own.csv").write_text("\n".join([header + ",speedup", *(row + ",7x" for row in rows), ""]))
+    cli(line + ",3")
+    assert Path("own.csv").read_text().count(",7x") == 2
+    assert "Rename it" in cli(line + ",3 --baseline batch=1", status=2).stderr
+    Path("own.csv").write_text(Path("own.csv").read_text().replace("speedup", "gain"))
+    cli(line + ",3 --baseline batch=1")
+    assert Path("own.csv").read_text().count(",7x") == 2

@@ -154,6 +154,8 @@ class Plan:
     """Sentences for the user, such as that a key which they set had no effect."""
     runs_on: Sequence[str] = ()
     """The architectures of this plan's code, where those are not all of its kernel's."""
+    what_if: bool = False
+    """The real kernel cannot run this config on any chip. A note should say why."""
 
 
 def check_item_count(count: int, limit: int = MAX_ITEMS, what: str = "work items") -> None:

@@ -137,6 +137,7 @@ def plan(problem: Attention, config: DecodeConfig, chip: Chip) -> Plan:
         },
         "tt-decode" if config.reduce == "tree" else "tt-decode-2024",
         notes=notes if problem.sequences else [NOTHING_TO_DO],
+        what_if=bool(unreal),
     )
 
 

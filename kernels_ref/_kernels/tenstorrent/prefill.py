@@ -70,7 +70,8 @@ def plan(problem: Attention, config: PrefillConfig, chip: Chip) -> Plan:
         *shared_notes(problem, config, chip, int(np.count_nonzero(lists))),
         *_notes(problem, config, chip, sharing),
     ]
-    return Plan([*append_launches(problem, chip), launch], {"cores": cores}, facts, generation, notes=notes)
+    launches, what_if = [*append_launches(problem, chip), launch], bool(unreal) or config.multicast
+    return Plan(launches, {"cores": cores}, facts, generation, notes=notes, what_if=what_if)
 
 
 def _notes(problem: Attention, config: PrefillConfig, chip: Chip, sharing: Sharing) -> Iterator[str]:

@@ -14,11 +14,12 @@ from perfsim._pipeline import Progress, simulate
 from perfsim._profiles.profile import ProfileLike, sendable
 from perfsim._results.display import Table, format_settings, format_time
 from perfsim._tools.calibration.cases import PREDICTED, RESTS_ON, Measured, Tables, read_cases
-from perfsim._tools.explore.caveats import Caveats
+from perfsim._tools.explore.caveats import Caveats, label
 from perfsim._tools.tables import csv_text
 from perfsim._tools.workers import each
 
 _WORST_ROWS = 5
+_HEADINGS = ("case", "measured", "predicted", "error", "basis")
 
 
 class Prediction(NamedTuple):
@@ -85,13 +86,9 @@ class Validation:
         if suites := self.suites:
             rows = [[s.suite, f"{s.rows:,}", *(f"{x:.1f}" for x in list(asdict(s).values())[2:])] for s in suites]
             found.append(Table(rows, ["suite", "rows", "mean %", "median %", "90th %", "roofline mean %"]))
-            found.append(
-                Table([_line(p) for p in self.worst], ["worst rows", "case", "measured", "predicted", "error"], 2)
-            )
+            found.append(Table([_line(p) for p in self.worst], ["worst rows", *_HEADINGS], 2))
         elif predicted := [p for p in self.predictions if p.predicted_us is not None]:
-            found.append(
-                Table([_line(p) for p in predicted[:20]], ["row", "case", "measured", "predicted", "error"], 2)
-            )
+            found.append(Table([_line(p) for p in predicted[:20]], ["row", *_HEADINGS], 2))
         return found
 
     def __repr__(self) -> str:
@@ -169,4 +166,5 @@ def _line(p: Prediction) -> list[str]:
         measured,
         format_time(p.predicted_us or 0),
         error,
+        label([p.caveats]),
     ]

@@ -37,6 +37,7 @@ class SweepFile:
         try:
             self._take(read_saved(path, to_update=True) if file.is_file() and file.stat().st_size else Saved(), kernels)
             self._refuse_others(stamp)
+            self._refuse_namesakes()
         except InputError as error:
             if not overwrite:
                 raise InputError(
@@ -102,7 +103,9 @@ class SweepFile:
 
         saved.others = [entry for entry in saved.others if not ours(entry)]
         self._saved = saved
-        self._theirs = [name for name in saved.titles if name not in (*self._ours, *BASELINE_COLUMNS)]
+        # Without the columns that come with it, a "speedup" is the user's own.
+        stale = BASELINE_COLUMNS if "baseline_error" in saved.titles else ()
+        self._theirs = [name for name in saved.titles if name not in (*self._ours, *stale)]
         # A file that its user has added to keeps its order, and any new columns of ours come last.
         order = [name for name in saved.titles if name in (*self._theirs, *self._ours)] if self._theirs else []
         self._titles = {name: saved.titles[name] if name in self._theirs else name for name in (*order, *self._ours)}
@@ -122,6 +125,12 @@ class SweepFile:
             else "they were made by another version of perfsim, with other fitted constants, or with --exact changed"
         )
         raise InputError(f"{self._path} holds {len(names):,} rows that this sweep would not give: {why}.")
+
+    def _refuse_namesakes(self) -> None:
+        titles = self._saved.titles
+        for name in BASELINE_COLUMNS if "baseline_error" not in titles else ():
+            if name in titles and name in self._ours:
+                raise InputError(f"{self._path} has your '{titles[name]}', a baseline's column. Rename it.")
 
     def _own_cells(self, entry: Entry) -> Row:
         return {name: entry.cells.get(name) for name in self._theirs}
