@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SLOW ?= slow
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -14,7 +15,7 @@ test: $(VENV)/.developer
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow"
 
 test-slow: $(VENV)/.developer
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "$(SLOW)"
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ def test_a_quick_sample_keeps_to_exact_mode():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_large_sample_keeps_to_exact_mode():
     hold_to_the_targets(list(gaps(17 * len(KERNELS), seed=2, most_steps=1_000_000)))
 
