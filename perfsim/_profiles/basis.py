@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hwspecs.interface import Chip, chip_names, lineage, load_chip
-from hwspecs.support.errors import InputError, suggestion
+from hwspecs.support.errors import InputError, shown, suggestion
 from hwspecs.support.units import SIZE, Dimension
 from kernels_ref.interface import Call, Kernel, declared_generation
 from perfsim._profiles.constants import DIRTY, chip_constants, figure, last_cache_bytes, with_figures
@@ -132,8 +132,11 @@ def _figures(timed: Chip, fit: ChipFit, chip: Chip) -> dict[str, float]:
                 figures[path] = SIZE.parse(written) / max(1, last_cache_bytes(chip))
                 continue
             value = constant.unit.parse(written) if isinstance(constant.unit, Dimension) else float(written)
-        except ValueError as error:
+        except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        except ValueError:
+            size = ', or a size such as "4 MiB"' if path == DIRTY else ""
+            raise InputError(f"{where} is {shown(written)}, but should be a number{size}.") from None
         if not min(constant.low, figure(timed, path)) <= value <= max(constant.high, figure(timed, path)):
             raise InputError(
                 f"{where} is {written}, outside {constant.shown(constant.low)} to {constant.shown(constant.high)}."

@@ -69,6 +69,7 @@ def test_the_shipped_profile_keeps_to_the_limits_on_constants():
         ('[chips.h100.figures]\n"dram.efficiency" = 7', "outside 0.5 to 0.98"),
         ('[chips.h100.figures]\n"dram.eficiency" = 0.9', "Did you mean 'dram.efficiency'"),
         ("[chips.h100.generations.fa3.constants]\nitem = -1", "outside 0"),
+        ('[chips.h100.figures]\n"dram.dirty" = "much"', "should be a number, or a size"),
         ("schema = 2", "Upgrade perfsim"),
     ],
 )
