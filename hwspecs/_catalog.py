@@ -199,9 +199,10 @@ def _overridden(chip: Chip, changes: dict[str, Any]) -> Chip:
 
 def _derived(base: Chip, changes: dict[str, Any], where: str, cite: str = "set by the user") -> Chip:
     """`base` with changes. What the user sets is pinned, so that no fitted constant overrides it."""
-    changes = _respelt(chip_data(base), changes)
+    before = chip_data(base)
+    changes = _respelt(before, changes)
     changed = [path for path, _ in _leaves(changes) if path.split(".")[0] not in _LABELS]
-    data = _merged(chip_data(base), changes)
+    data = _merged(before, changes)
     if "sibling" not in changes and data["name"] != base.name and base.name in chip_names():
         data["sibling"] = base.origin
     if "sources" not in changes:

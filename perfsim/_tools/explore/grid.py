@@ -57,7 +57,7 @@ class Point:
     def fault(self) -> str:
         """Why its chip cannot be built, if it cannot."""
         try:
-            load_chip(self.base, self.changes)
+            _ = self.chip
         except InputError as error:
             return str(error)
         return ""
