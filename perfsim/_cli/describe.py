@@ -14,7 +14,7 @@ from kernels_ref.interface import Kernel, kernel_names, load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Json, ProfileFile
 from perfsim._cli.output import remark, show, show_json
-from perfsim._profiles.basis import fitted_figures
+from perfsim._profiles.basis import fits_of, fitted_figures
 from perfsim._profiles.constants import chip_constants, kernel_constant
 from perfsim._profiles.profile import Profile, load_profile
 from perfsim._request.advice import with_advice
@@ -80,7 +80,7 @@ def _chip_tables(chip: Chip, profile: Profile) -> list[Table]:
     fitted = [
         ["", path, known[path].shown(v), known[path].meaning] for path, v in fitted_figures(chip, profile).items()
     ]
-    owner = profile.chips.get(chip.name) or profile.chips.get(chip.sibling or "")
+    owner = next((fit for _, fit in fits_of(chip, profile)), None)
     for generation, own in owner.generations.items() if owner else ():
         constants = [(key, kernel_constant(key), value) for key, value in own.constants.items()]
         fitted += [[generation, key, about.shown(value), about.meaning] for key, about, value in constants]

@@ -73,7 +73,7 @@ def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
     """A chip's own fitted figures; for the rest, its relatives', in the same ratio to the data sheet."""
     bounds = chip_constants(chip)
     figures: dict[str, float] = {}
-    for relative, fit in reversed(list(_fits(chip, profile))):
+    for relative, fit in reversed(list(fits_of(chip, profile))):
         # The constants of a built-in chip were fitted to it as it ships, whatever has been changed since.
         timed = load_chip(relative.name) if relative.name in chip_names() else relative
         for path, value in _figures(timed, fit, chip).items():
@@ -91,7 +91,7 @@ def find_generation(chip: Chip, name: str, kernel: Kernel, latent: bool, profile
     A latent cache takes code of its own in every vendor's kernel, so lenders that were timed with the call's kind
     of cache come before the others.
     """
-    fits = {relative.name: fit for relative, fit in _fits(chip, profile)}
+    fits = {relative.name: fit for relative, fit in fits_of(chip, profile)}
     cousins = [relative.same_cores for relative in lineage(chip) if relative.same_cores]
     fits |= {cousin: profile.chips[cousin] for cousin in cousins if cousin in profile.chips and cousin not in fits}
     lenders = [
@@ -108,7 +108,7 @@ def _timed_with(latent: bool, lender: Lender) -> bool:
     return not ranges or any(("latent" in own.options) == latent for own in ranges)
 
 
-def _fits(chip: Chip, profile: Profile) -> Iterator[tuple[Chip, ChipFit]]:
+def fits_of(chip: Chip, profile: Profile) -> Iterator[tuple[Chip, ChipFit]]:
     """What a profile has for a chip and for its relatives, the nearest first."""
     for relative in lineage(chip):
         fit = profile.chips.get(relative.name)

@@ -201,3 +201,9 @@ def test_a_list_can_be_set_as_its_refusal_says(cli):
     assert "not a whole list" in cli("run flash --hw-set units.tensor.shape=[32,32", status=2).stderr
     chip = json.loads(cli("hw h100 --json --hw-set units.tensor.shape=[32,32,32] --hw-set features=[warps]").stdout)
     assert (chip["units"]["tensor"]["shape"], chip["features"]) == ([32, 32, 32], ["warps"])
+
+
+def test_a_renamed_chip_is_described_with_the_constants_that_it_uses(cli):
+    cli("hw wormhole-n150 --out wh.toml")
+    Path("wh.toml").write_text(Path("wh.toml").read_text().replace('name = "wormhole-n150"', 'name = "mine"'))
+    assert "tt-decode-2024" in cli("hw wh.toml").stdout
