@@ -160,6 +160,7 @@ def test_integers_and_small_floats_are_real(mode):
     with gpu(False), mode():
         hollow = large()
         assert hollow.new_zeros(2, dtype=torch.int32).tolist() == [0, 0]
+        assert hollow.new_tensor([3, 4], dtype=torch.int32).tolist() == [3, 4]
         assert torch.ones_like(hollow, dtype=torch.int32).sum().item() == 2**20
         assert torch.full_like(hollow[0], 0.5).sum().item() == 512
         assert torch.ones(2**18, device="cuda").sum().item() == 2**18
@@ -229,6 +230,22 @@ def test_a_function_allocates_and_launches_in_both_directions(values):
         assert x.grad.tolist() == torch.autograd.grad(Double.apply(x * 3).sum(), x)[0].tolist() == [6, 6]
 
 
+@modes
+@either
+@pytest.mark.parametrize("device", ["cuda", None])
+def test_a_library_operation_is_part_of_the_script(device, values, mode):
+    @torch.library.custom_op("perfsim_test::count", mutates_args=(), device_types=device)
+    def count(x: torch.Tensor) -> torch.Tensor:
+        assert x.is_cuda
+        out = torch.zeros(1, device=x.device)
+        floats(host, out)[0] = host.pointer("x", x).storage.size
+        return out
+
+    with gpu(values) as host, mode():
+        assert torch.compile(count)(large()).item() == 4 << 20
+        assert host.uncounted() == {"randn": 1, "zeros": 1}
+
+
 def test_gradients_cross_between_hollow_and_real():
     with gpu(False):
         x, weight = large(requires_grad=True), large(1024, requires_grad=True)
@@ -259,6 +276,7 @@ def test_attention_as_a_reference(backend):
         assert attention(q, k, k).shape == q.shape
 
 
+@pytest.mark.slow
 def test_making_inputs_imports_nothing_slow():
     script = """
 import sys, torch

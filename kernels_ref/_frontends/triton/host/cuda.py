@@ -173,6 +173,8 @@ def answering(chip: Chip, clock: Callable[[], float]) -> Iterator[None]:
         replace(torch.accelerator, synchronize=_giving(None))
         replace(torch.version, cuda=None if amd else "12.8", hip="7.0.0" if amd else None)
         replace(torch, Generator=_OnTheCpu("Generator", (), {}))
+        # Its own kernels would be for the CPU, and it would trace this machinery.
+        replace(torch, compile=lambda model=None, **options: (lambda model: model) if model is None else model)
         for setting, get in (("enabled", torch.is_autocast_enabled), ("dtype", torch.get_autocast_dtype)):
             setter = getattr(torch, f"set_autocast_{setting}")
             undo.callback(setter, "cpu", get("cpu"))

@@ -81,7 +81,7 @@ def blank(tensor: Any, device: str = "meta") -> Any:
 def _laid_out(like: Any, shape: Any, device: str) -> Any:
     """A dense tensor of another shape, with its axes in the same order in memory."""
     strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape))[::-1], key=like.stride):
+    for axis in sorted(range(len(shape)), key=lambda axis: (like.stride(axis), -axis)):
         strides[axis], step = step, step * max(shape[axis], 1)
     return torch.empty_strided(shape, strides, dtype=like.dtype, device=device)
 

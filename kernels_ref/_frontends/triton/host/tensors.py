@@ -8,13 +8,13 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.testing import _comparison
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,6 +39,7 @@ from kernels_ref.ir.errors import is_users
 _CPU = torch.device("cpu")
 _ANSWERS = {"device": GPU, "is_cuda": True, "is_cpu": False, "get_device": 0, "record_stream": None}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
+_PRINTS = {"__repr__", "__format__"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -183,10 +184,11 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
             return host._address(args[0])
         if name == "pin_memory":
             return args[0]
+        if args and type(args[0]) is Gradient and name in _READS | _PRINTS:
+            args = (recast(args[0], torch.Tensor), *args[1:])
         if name in _READS:
             host._require(args[0])
-            args = mapped(lambda t: recast(t, torch.Tensor) if type(t) is Gradient else t, args)
-        if name in ("__repr__", "__format__") and not host._of(args[0]).known:
+        if name in _PRINTS and not host._of(args[0]).known:
             if any(args[1:]):
                 raise _no_values()
             return f"tensor(<not computed>, size={tuple(args[0].shape)}, dtype={args[0].dtype})"
@@ -201,6 +203,8 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
     def _run(self, call: _Call, func: Any, args: Any, kwargs: Any) -> Any:
         kwargs.pop("pin_memory", None)
         device = kwargs.get("device")
+        if call.name in ("new", "new_tensor"):  # these take their device before any operation is seen
+            call.on_gpu, args = self.host._of(args[0]).on_gpu, (torch.empty(0, dtype=args[0].dtype), *args[1:])
         if device is None and func in _device._device_constructors():
             device = _device.CURRENT_DEVICE
         if device is not None and (kind := _named(device).type) != "meta":
@@ -208,7 +212,7 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
                 return self._move(call, args[0], (device, kwargs.get("dtype")), {"copy": bool(kwargs.get("copy"))})
             call.on_gpu, kwargs["device"] = kind == "cuda", _CPU
         if (call.name in _PRODUCTS or call.name == _ATTENTION) and torch.is_autocast_enabled("cuda"):
-            dtype = torch.get_autocast_dtype("cuda")  # which passes hollow tensors by
+            dtype = torch.get_autocast_dtype("cuda")  # autocast itself skips hollow tensors
             args = mapped(lambda t: t.to(dtype) if t.is_meta and t.is_floating_point() else t, args)
         if call.name != _ATTENTION:
             return func(*args, **kwargs)
@@ -246,9 +250,9 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
 class _Operations(TorchDispatchMode):  # type: ignore[misc]
     """Runs ATen's operations where their values are known and wanted, and otherwise finds only their shapes."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, calls: _Calls) -> None:
         super().__init__()
-        self.host = host
+        self.host, self.calls = host, calls
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -256,6 +260,8 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         host, op, kwargs = self.host, operation(func), kwargs or {}
+        if func.namespace not in ("aten", "prim", "prims"):
+            return self._enter(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             if op.composite:  # these arrive whole in inference mode
                 with self:
@@ -274,6 +280,14 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
                 if on_gpu is not False and "empty" not in op.name and op.name != "_local_scalar_dense":
                     host._count(op.name)
             return mapped(recast, result) if host._in_backward and not host._values and not op.written else result
+
+    def _enter(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An operation of `torch.library` is more of the script, and may launch kernels."""
+        keys = torch._C.DispatchKey
+        key = keys.CUDA if func.has_kernel_for_dispatch_key(keys.CUDA) else keys.CPU
+        calls = nullcontext() if self.calls in _get_current_function_mode_stack() else self.calls
+        with calls, self, replaced(self.host, _call=None):
+            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         host, op = self.host, operation(func)
@@ -300,7 +314,7 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
         if host._values:
             return func(*args, **kwargs)
         if (not op.reads or op.name == "index") and may_be_large(op, args, kwargs):
-            with suppress(NotImplementedError):
+            with suppress(RuntimeError, ValueError):  # the real operation will work, or say why not
                 if any(map(is_large, leaves(result := shaped(func, args, kwargs)))):
                     return result
         return mapped(lambda tensor: blank(tensor) if is_large(tensor) else tensor, func(*args, **kwargs))
@@ -317,6 +331,8 @@ class _Operations(TorchDispatchMode):  # type: ignore[misc]
                 if whole and not host._of(tensor).known:
                     host._learn(tensor, True)
             return result
+        if (out := kwargs.get("out")) is not None and not out.numel():
+            out.resize_(func(*mapped(blank, args), **mapped(blank, kwargs)).shape)
         for tensor in targets:
             host._learn(tensor, False)
         if len(func._schema.returns) not in (0, len(written)):
@@ -350,7 +366,7 @@ def pretending(chip: Chip, values: bool, clock: Callable[[], float]) -> Iterator
         undo.enter_context(replaced(_comparison, not_close_error_metas=checked))
         default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         undo.callback(_restore_default_device, default)
-        with calls, _Operations(host):
+        with calls, _Operations(host, calls):
             yield host
 
 
