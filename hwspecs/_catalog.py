@@ -227,7 +227,7 @@ def _whole(data: dict[str, Any], where: str) -> Chip:
     if chip.origin is None and chip.sources:
         stale = {path: theirs[path] for path, old in _CORRECTED.get(origin, {}).items() if ours.get(path) == old}
         chip = saved_chip(_merged(data, _nested(stale)), where)
-    unwritten = {"architecture", "cluster", "origin", "same_cores"} - chip.model_fields_set
+    unwritten = {"architecture", "cluster", "origin", "same_cores", "triton"} - chip.model_fields_set
     chip = chip.model_copy(update={key: getattr(_built_in(origin), key) for key in unwritten})
     changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})

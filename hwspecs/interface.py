@@ -11,7 +11,7 @@ from hwspecs._catalog import (
     save_chip,
     saved_chip,
 )
-from hwspecs._schema.chip import Cache, Chip, Rate
+from hwspecs._schema.chip import Cache, Chip, Rate, Triton
 from hwspecs._schema.noc import Link, Network, Noc, Position
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "Noc",
     "Position",
     "Rate",
+    "Triton",
     "chip_data",
     "chip_names",
     "chip_schema",

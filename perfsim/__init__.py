@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from perfsim._tools.calibration.calibrate import calibrate
     from perfsim._tools.calibration.measure import measure
     from perfsim._tools.calibration.validate import validate
+    from perfsim._tools.capture import capture
     from perfsim._tools.charts.report import report
     from perfsim._tools.claims.run import assert_claim, check_claims
     from perfsim._tools.explore.rows import Sweep
@@ -29,6 +30,7 @@ __all__ = [
     "Workload",
     "assert_claim",
     "calibrate",
+    "capture",
     "check_claims",
     "load_chip",
     "load_results",
@@ -47,6 +49,7 @@ _HOMES = {
     "load_chip": "hwspecs",
     "Workload": "kernels_ref",
     "calibrate": "perfsim._tools.calibration.calibrate",
+    "capture": "perfsim._tools.capture",
     "measure": "perfsim._tools.calibration.measure",
     "Profile": "perfsim._profiles.profile",
     "validate": "perfsim._tools.calibration.validate",

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from hwspecs.interface import ChipLike, chip_data, chip_names, load_chip, saved_chip
+from hwspecs.interface import Chip, ChipLike, chip_data, chip_names, load_chip, saved_chip
 from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.files import FilePath, check_writable
 from hwspecs.support.ledger import one_command
@@ -27,7 +28,7 @@ from perfsim._folding.fold import play_within
 from perfsim._model.call import Conditions, Timed, Watcher
 from perfsim._model.recording import Recording
 from perfsim._model.run import Process, Run
-from perfsim._profiles.basis import Fitted, fitted
+from perfsim._profiles.basis import Fitted, borrowed, fitted
 from perfsim._profiles.constants import with_figures
 from perfsim._profiles.effects import ineffective
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile
@@ -36,8 +37,11 @@ from perfsim._request.case import Settings, read_case
 from perfsim._request.totals import whole_model
 from perfsim._results import trace as tracing
 from perfsim._results.assemble import assemble
-from perfsim._results.notes import call_notes
+from perfsim._results.notes import call_notes, too_large
 from perfsim._results.result import Replay, Result, Trace
+
+if TYPE_CHECKING:
+    from kernels_ref.triton_interface import TritonCall
 
 MAX_EXACT_OPS = 20_000_000_000
 _STEPS_A_REPORT = 2_000_000
@@ -131,13 +135,28 @@ def simulate(
         model=totals,
         notes=notes,
         timeline=spans if timeline else None,
-        replay=Replay(
-            chip=None if chip.name in chip_names() and chip == load_chip(chip.name) else chip_data(chip),
-            built_in_kernel=is_built_in(found),
-            config=call.given.model_dump(mode="json", exclude_unset=True),
-            figures=done.fit.figures,
-            constants=done.fit.constants,
-        ),
+        replay=_replay(chip, done.fit, is_built_in(found), call.given.model_dump(mode="json", exclude_unset=True)),
+    )
+
+
+def simulate_launch(call: "TritonCall", profile: Profile, settings: Settings, exact: bool, timeline: bool) -> Result:
+    """Predict one Triton launch. A result cannot run it again, so it may keep the start of its `timeline`."""
+    from perfsim._results.launches import assemble_launch
+
+    recording = Recording(call.launches, call.counts, call.chip)
+    fit = borrowed(call.chip, call.launches[0].generation, profile)
+    conditions = Conditions(fit.chip, fit.constants, settings.cache, settings.timing)
+    timed = play_within(recording, conditions, EXACT if exact else DEFAULT)
+    return assemble_launch(
+        call,
+        timed,
+        fit,
+        _replay(call.chip, fit, False, {}),
+        cache=settings.cache,
+        timing=settings.timing,
+        mode="exact" if exact else "folded",
+        notes=[*call.notes, *too_large(recording.footprint, call.chip)],
+        timeline=tracing.trace(recording, conditions, most_spans=tracing.KEPT_SPANS) if timeline else None,
     )
 
 
@@ -185,6 +204,11 @@ def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = 
     call = next((own for own in call.alternatives() if own.config == result.config), call)
     conditions = Conditions(with_figures(chip, replay.figures), replay.constants, result.cache, result.timing)
     return tracing.trace(record(call), conditions, most_spans=most_spans)
+
+
+def _replay(chip: Chip, fit: Fitted, built_in: bool, config: dict[str, Any]) -> Replay:
+    kept = None if chip.name in chip_names() and chip == load_chip(chip.name) else chip_data(chip)
+    return Replay(chip=kept, built_in_kernel=built_in, config=config, figures=fit.figures, constants=fit.constants)
 
 
 def _reporter(progress: Progress, recording: Recording) -> Watcher:

@@ -119,6 +119,25 @@ class Overheads(Model):
     host: Seconds = Field(0.0, description="Added by a call from the host")
 
 
+class Triton(Model):
+    """What Triton compiles for, and what limits the programs on a core beside its scratchpad and registers."""
+
+    target: str = Field(pattern=r"^(cuda:\d{2,3}|hip:gfx[0-9a-f]{3,4})$", description="Such as cuda:90 or hip:gfx942")
+    warp_size: Literal[32, 64] = Field(32, description="Threads in a warp")
+    warps: int = Field(64, ge=1, le=256, description="The most warps on one core at once")
+    programs: int = Field(32, ge=1, le=256, description="The most programs on one core at once")
+    schedulers: int = Field(4, ge=1, le=16, description="Each runs one warp at a time, on its share of the units")
+
+    @property
+    def backend(self) -> str:
+        return self.target.partition(":")[0]
+
+    @property
+    def arch(self) -> int | str:
+        arch = self.target.partition(":")[2]
+        return int(arch) if arch.isdigit() else arch
+
+
 class Source(Model):
     """Where figures come from. `figures` are dotted paths; a path covers all that lies under it."""
 
@@ -169,6 +188,7 @@ class Chip(Model):
     dram: Dram
     noc: Noc | None = None
     overheads: Overheads
+    triton: Triton | None = None
     sources: tuple[Source, ...] = ()
     pinned: tuple[str, ...] = Field((), description="Figures that no profile of fitted constants replaces")
 

@@ -70,7 +70,7 @@ def is_built_in(kernel: Kernel) -> bool:
     return kernel.name in _BUILT_IN and load_kernel(kernel.name) is kernel
 
 
-def declared_generation(name: str, kernel: Kernel) -> Generation:
+def declared_generation(name: str, kernel: Kernel | None = None) -> Generation:
     """What a kernel says of a generation; or else, as any kernel may run another's code, a built-in one."""
     return next((own.generations[name] for own in _declaring(kernel) if name in own.generations), Generation())
 

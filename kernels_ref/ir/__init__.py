@@ -4,7 +4,7 @@ A front end writes it. It has launches, programs, loops, operations and accesses
 """
 
 from kernels_ref.ir.affine import Affine, coordinate, for_tasks, parameter, slopes
-from kernels_ref.ir.counts import Counts, count, native_products
+from kernels_ref.ir.counts import Counts, Lowered, count, native_products
 from kernels_ref.ir.errors import Deadlock, KernelError
 from kernels_ref.ir.formats import FORMATS, Array
 from kernels_ref.ir.launch import Launch, Tasks, Teams
@@ -20,6 +20,7 @@ from kernels_ref.ir.program import (
     Program,
     Receive,
     Send,
+    Spill,
     Store,
     Vector,
     Work,
@@ -27,7 +28,7 @@ from kernels_ref.ir.program import (
 
 __all__ = [
     "BASE", "BOTTOM", "ENTRY", "FORMATS", "LEFT", "MERGE", "PARTIAL", "RIGHT", "TOP", "Access", "Affine", "Array",
-    "Buffer", "Counts", "Deadlock", "KernelError", "Launch", "Load", "Loop", "Mark", "Matmul", "Op", "Program",
-    "Receive", "Send", "Span", "Store", "Table", "Tasks", "Teams", "Vector", "Work", "coordinate", "count",
-    "for_tasks", "native_products", "parameter", "row_bytes", "slopes",
+    "Buffer", "Counts", "Deadlock", "KernelError", "Launch", "Load", "Loop", "Lowered", "Mark", "Matmul", "Op",
+    "Program", "Receive", "Send", "Span", "Spill", "Store", "Table", "Tasks", "Teams", "Vector", "Work",
+    "coordinate", "count", "for_tasks", "native_products", "parameter", "row_bytes", "slopes",
 ]  # fmt: skip

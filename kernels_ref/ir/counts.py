@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from hwspecs.interface import Chip
 from kernels_ref.ir.launch import Launch
@@ -32,6 +33,17 @@ class Counts:
     def distinct(self) -> dict[str, int]:
         """At most how many different bytes of each buffer are touched."""
         return {name: min(own.size, self.read[name] + self.written[name]) for name, own in self.buffers.items()}
+
+
+class Lowered(Protocol):
+    """What any front end makes of a call."""
+
+    @property
+    def chip(self) -> Chip: ...
+    @property
+    def launches(self) -> list[Launch]: ...
+    @property
+    def counts(self) -> list[Counts]: ...
 
 
 def count(*launches: Launch, chip: Chip) -> Counts:

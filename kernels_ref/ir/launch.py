@@ -1,5 +1,6 @@
 """A launch: programs, the work items that run them, and how those are dealt to cores."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,7 +34,7 @@ class Tasks:
         """[tasks, loops]: how often a loop's body runs in all."""
         runs = self.trips.copy()
         for loop, parent in enumerate(self.program.parents):
-            if parent:
+            if parent and self.program.loops[loop].edges is None:
                 runs[:, loop] *= runs[:, parent]
         return runs
 
@@ -90,12 +91,16 @@ class Launch:
     teams: Teams | None = None
     overlap: bool = False
     """Matrix and vector work overlap."""
+    strands: float = math.inf
+    """How far an item keeps its core's units busy by itself: at 1, one unit at a time, and at 0.5, half of one."""
     chained: bool = False
     """It starts straight after the launch before, at no cost of its own."""
     columns: int | None = None
     """The width of the grid that cores fill, on a chip with a NoC."""
     generation: str = ""
     """The name under which a profile keeps the prices of its marks."""
+    edges: Array | None = None
+    """For uneven loops and spans. Step i of one that is listed from n on runs from entry n + i to the next."""
     label: Callable[[int], str] = "item {}".format
     """How messages and timelines name an item."""
 

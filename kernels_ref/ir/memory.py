@@ -29,6 +29,12 @@ class Buffer:
     """Bytes that come with any part of a row, such as its scale."""
     on_chip: bool = False
     """Sharded over the cores' own memories, so that using it is no traffic."""
+    alias_of: str = ""
+    """A buffer whose very rows it has. Their traffic is counted apart, but a cache holds them once."""
+
+    @property
+    def memory(self) -> str:
+        return self.alias_of or self.name
 
     @property
     def encoding(self) -> tuple[int, int, int]:
@@ -79,6 +85,8 @@ class Span:
     size: int
     loop: int | None = None
     """The loop that moves it on by `size` each iteration, by its depth: 0 is the outermost around the access."""
+    edges: Affine | None = None
+    """If its steps are uneven: where they are listed in the launch's `edges`. `size` is then the largest."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,6 +48,14 @@ class Vector:
 
 
 @dataclass(frozen=True, slots=True)
+class Spill:
+    """Registers that are saved to memory or fetched back. The item waits while they cross its core's port."""
+
+    bytes: float
+    stage: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Mark:
     """An overhead that a profile prices, `amount` times over."""
 
@@ -82,10 +90,15 @@ class Loop:
     """It depends on parameters alone."""
     body: tuple["Op | Loop", ...]
     stages: int = 1
-    """The buffers of each load that lies directly in it."""
+    """The buffers of each load that lies directly in it. With 0, a load waits for all that comes before it."""
+    edges: Affine | None = None
+    """If its length varies with the loop around it: where its lengths are listed in the launch's `edges`.
+
+    Its index then counts on from one visit to the next, and `trips` is the sum of them all.
+    """
 
 
-Work = Matmul | Vector | Mark
+Work = Matmul | Vector | Spill | Mark
 Op = Load | Store | Send | Receive | Work
 # The numbers of the loops around an operation, outermost first.
 Nest = tuple[int, ...]

@@ -11,7 +11,7 @@ import typer
 from hwspecs.support.errors import InputError
 from hwspecs.support.ledger import one_command
 from kernels_ref.ir.errors import blaming
-from perfsim._cli import accuracy, charts, claims, describe, explore, run
+from perfsim._cli import accuracy, charts, claims, describe, explore, run, scripts
 from perfsim._cli.output import only_json
 from perfsim._results.display import printable
 from perfsim._tools import interrupts
@@ -63,6 +63,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "exec": run.execute,
     "sweep": explore.sweep,
     "tune": explore.tune,
+    "triton": scripts.triton,
     "plot": charts.plot,
     "report": charts.report,
     "claims": claims.claims,

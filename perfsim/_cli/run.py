@@ -17,7 +17,6 @@ from perfsim._results import display
 from perfsim._tools.tables import parse_settings
 
 Check = Annotated[bool, Option("--check", help="Compute the output too, and compare it with the float64 oracle")]
-_KEPT_SPANS = 3_000
 
 
 @options.with_workload()
@@ -40,6 +39,7 @@ def run(
 ) -> None:
     """Simulate one call: time, traffic, and what limits it."""
     from perfsim._pipeline import simulate, timeline_of
+    from perfsim._results.trace import KEPT_SPANS
     from perfsim._tools.unfelt import unfelt
 
     found = load_kernel(kernel)
@@ -71,7 +71,7 @@ def run(
     result = result.model_copy(update={"notes": [*result.notes, *idle]})
     if not timeline:
         # A saved result never runs a kernel file, so it takes the start of its timeline along.
-        kept = None if is_built_in(found) or not (out or json) else timeline_of(result, found, _KEPT_SPANS)
+        kept = None if is_built_in(found) or not (out or json) else timeline_of(result, found, KEPT_SPANS)
         result = result.model_copy(update={"timeline": kept})
     if out is not None:
         result.save(out)

@@ -51,7 +51,8 @@ class Leap(NamedTuple):
 def skip_iterations(budget: Budget, run: Run) -> Process:
     """Look at three moments, leap if the two windows between them agree, and check each leap by the next window."""
     recording = run.recording
-    if max(int(tasks.trips.max()) for tasks in recording.launch.groups) < 8 * _LAPS:
+    even = recording.launch.edges is None  # a sweep moves each tile on by a fixed step
+    if not even or max(int(tasks.trips.max()) for tasks in recording.launch.groups) < 8 * _LAPS:
         return
     shortest = _LAPS * len(recording.deal.seats) * max(len(own.steps) for own, _ in recording.sections() if own.scope)
     length = shortest

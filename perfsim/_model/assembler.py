@@ -38,9 +38,11 @@ class Assembly:
         starts, values = [], []
         for tasks, section in zip(launch.groups, self.sections, strict=True):
             starts.append(len(self._instructions))
-            values.append(np.hstack([tasks.places.reshape(len(tasks), -1), tasks.trips]))
             self.peers.append({})
+            self._uneven: list[ir.Affine] = []
             self._section(section, tasks.program, 0)
+            listed_at = ir.for_tasks(self._uneven, tasks.parameters)
+            values.append(np.hstack([tasks.places.reshape(len(tasks), -1), tasks.trips, listed_at]))
             self._instructions.append({"kind": END})
         sizes = [len(tasks) for tasks in launch.groups]
         widths = np.repeat([own.shape[1] for own in values], sizes)
@@ -54,13 +56,14 @@ class Assembly:
             slopes=_joined([ir.slopes(origins, launch.coordinates.shape[1]).T]),
             starts=_joined([table.starts for table in self._tables]),
             rows=_joined([table.rows for table in self._tables]),
+            edges=_joined([] if launch.edges is None else [launch.edges]),
             item_tasks=_joined([launch.task]),
             coordinates=_joined([launch.coordinates], np.int32),
         )
 
     @property
     def ring(self) -> int:
-        """The most steps that a seat can have issued and not retired, as a power of two."""
+        """The most steps that a seat may have issued and not retired, as a power of two."""
         depth = max(own.depth for section in self.sections for own in section.walk())
         most = 1
         for section in self.sections:  # a step with no depth and no loads is issued at once, behind any others
@@ -74,6 +77,7 @@ class Assembly:
                 self._step(part, program, {"depth": depth, "laps": bool(section.scope) and part is section.parts[-1]})
                 continue
             loop = {"level": level, "trips": 6 * len(program.transfers) + part.scope}
+            loop["edges"] = self._edges(program.loops[part.scope].edges, program)
             entry, first = {"kind": ENTER, **loop}, len(self._instructions) + 1
             self._instructions.append(entry)
             self._section(part, program, level + 1)
@@ -84,7 +88,7 @@ class Assembly:
         for name, transfers in (("loads", step.loads), ("stores", step.stores), ("end_moves", [])):
             entry[name] = len(self._moves)
             for number in transfers:
-                self._move(program.transfers[number][0], number)
+                self._move(program, number)
         for name, messages in (("receives", step.receives), ("sends", step.sends), ("end_messages", [])):
             entry[name] = len(self._messages)
             for message in messages:
@@ -92,7 +96,15 @@ class Assembly:
         self.steps[len(self._instructions)] = step
         self._instructions.append({"kind": STEP, **entry})
 
-    def _move(self, op: ir.Load | ir.Store, number: int) -> None:
+    def _edges(self, edges: ir.Affine | None, program: ir.Program) -> int:
+        """Give it a place among a task's values, after those of the transfers and the trips."""
+        if edges is None:
+            return 0
+        self._uneven.append(edges)
+        return 6 * len(program.transfers) + len(program.loops) + len(self._uneven) - 1
+
+    def _move(self, program: ir.Program, number: int) -> None:
+        op = program.transfers[number][0]
         access = op.access
         entry: Entry = {
             "buffer": self._buffers[access.buffer.name],
@@ -102,6 +114,7 @@ class Assembly:
             "columns": access.columns.size,
             "row_loop": NONE if access.rows.loop is None else access.rows.loop,
             "column_loop": NONE if access.columns.loop is None else access.columns.loop,
+            "edges": self._edges(access.rows.edges, program),
             "padded": access.padded,
             "ways": access.ways,
             "way_stride": access.way_stride,

@@ -35,7 +35,7 @@ class Geometry:
     """Strips and lines for each buffer, chosen from all of a call's accesses so that a look-up is quick."""
 
     def __init__(self, launches: Sequence[ir.Launch], buffers: Mapping[str, int]) -> None:
-        cuts: dict[str, set[int]] = {name: set() for name in buffers}
+        cuts: dict[str, set[int]] = defaultdict(set)
         heaviest: dict[str, tuple[int, ir.Access]] = {}
         moved: dict[str, int] = defaultdict(int)
         sample: dict[str, ir.Buffer] = {}
@@ -48,18 +48,18 @@ class Geometry:
                     if (buffer := op.access.buffer).on_chip:
                         continue
                     sample[buffer.name] = buffer
-                    cuts[buffer.name] |= _edges(op.access.columns, spans[: 1 if alike[number] else None, number])
-                    moved[buffer.name] += sizes[number]
-                    if isinstance(op, ir.Load) and sizes[number] >= heaviest.get(buffer.name, (0,))[0]:
-                        heaviest[buffer.name] = sizes[number], op.access
+                    cuts[buffer.memory] |= _edges(op.access.columns, spans[: 1 if alike[number] else None, number])
+                    moved[buffer.memory] += sizes[number]
+                    if isinstance(op, ir.Load) and sizes[number] >= heaviest.get(buffer.memory, (0,))[0]:
+                        heaviest[buffer.memory] = sizes[number], op.access
 
         self._cuts: list[int] = []
         self._strips = {name: len(own) - 1 for name, own in cuts.items()}
         self._runs: list[tuple[float, float]] = []
         """For each buffer that is read: the bytes of a typical run, and the most runs that it can have."""
-        regions = []
-        for name in buffers:
-            buffer, first = sample[name], len(self._cuts)
+        regions = {}
+        for name, buffer in {sample[name].memory: sample[name] for name in buffers}.items():
+            first = len(self._cuts)
             self._cuts += sorted(cuts[name])
             pitch = ir.row_bytes(buffer.width, *buffer.encoding)
             region = {
@@ -72,12 +72,12 @@ class Geometry:
                 region |= {"reread": 1, "shift": (height - 1).bit_length()}
                 size = max(1, height * pitch / max(1, self._strips[name]))
                 self._runs.append((size, min(moved[name], buffer.size) / size))
-            regions.append(region)
-        self._regions = listed(Region, regions)
+            regions[name] = region
+        self._regions = listed(Region, [regions[sample[name].memory] for name in buffers])
 
     def most_runs(self, access: ir.Access) -> int:
         """How many runs one access can add to one copy of a cache."""
-        return 2 * access.rows.size * min(access.columns.size, self._strips[access.buffer.name])
+        return 2 * access.rows.size * min(access.columns.size, self._strips[access.buffer.memory])
 
     def empty(self, chip: Chip, runs_a_turn: int) -> Caches:
         copies: list[dict[str, Any]] = []

@@ -119,7 +119,7 @@ class _Player:
         timeline: Timeline | None,
     ) -> Generator[simpy.Event, Any, Played]:
         chip, constants = self._chip, self._conditions.constants.get(launch.launch.generation, {})
-        prices = price((section for section, _ in launch.sections()), chip, constants, launch.launch.overlap)
+        prices = price((section for section, _ in launch.sections()), chip, constants, launch.launch)
         point = estimate(launch, chip, constants, prices, self._cached(launch), overhead)
         wiring = wire(chip.noc, launch.cores, launch.launch.columns)
         skipping = self._skipper is not None and self._skipper.wants(launch) and timeline is None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from hwspecs.interface import Chip
-from kernels_ref.ir import Mark, Matmul, Vector, native_products
+from kernels_ref.ir import Launch, Mark, Matmul, Spill, Vector, native_products
 from perfsim._model.steps import Section, Step
 
 EXPOSED = "exposed"
@@ -25,7 +25,7 @@ class Price(NamedTuple):
     units: dict[str, float]
     """Busy cycles of each kind of unit: matrix, vector, scratchpad or handover."""
     marks: dict[str, float]
-    """What the stall is made of."""
+    """Their parts of the stall."""
     stages: dict[str, float]
 
     @property
@@ -33,9 +33,9 @@ class Price(NamedTuple):
         return self.burst + self.stall
 
 
-def price(sections: Iterable[Section], chip: Chip, constants: Constants, overlap: bool) -> dict[Step, Price]:
+def price(sections: Iterable[Section], chip: Chip, constants: Constants, launch: Launch) -> dict[Step, Price]:
     """The price of each step. Overlap is judged over a whole iteration, as units take turns across its steps."""
-    exposed = constants.get(EXPOSED, chip.exposed) if overlap else 1.0
+    exposed = constants.get(EXPOSED, chip.exposed) if launch.overlap else 1.0
     tariff = _Tariff(chip, constants)
     prices: dict[Step, Price] = {}
     for section in sections:
@@ -48,9 +48,11 @@ def price(sections: Iterable[Section], chip: Chip, constants: Constants, overlap
             total, largest = sum(busy.values()), max(busy.values(), default=0)
             kept = (largest + exposed * (total - largest)) / total if total else 1.0
             for step, part in zip(steps, serial, strict=True):
-                scale = (part.burst * kept + part.stall) / (part.cycles or 1)
+                # An item that cannot keep the units busy leaves them to others for the rest of its time.
+                stall = part.stall + part.burst * max(0.0, 1 / launch.strands - kept)
+                scale = (part.burst * kept + stall) / (part.cycles or 1)
                 stages = {name: cycles * scale for name, cycles in part.stages.items()}
-                prices[step] = part._replace(burst=part.burst * kept, stages=stages)
+                prices[step] = part._replace(burst=part.burst * kept, stall=stall, stages=stages)
     return prices
 
 
@@ -67,7 +69,7 @@ class _Tariff:
         units: dict[str, float] = defaultdict(float)
         marks: dict[str, float] = defaultdict(float)
         stages: dict[str, float] = defaultdict(float)
-        shared = reader = 0.0
+        shared = reader = spilling = 0.0
         for op, times in step.work.items():
             if isinstance(op, Mark):
                 cycles = times * op.amount * self._constants.get(op.name, 0.0)
@@ -77,12 +79,16 @@ class _Tariff:
                     marks[op.name] += cycles
                     stages[op.stage] += cycles
                 continue
+            if isinstance(op, Spill):
+                spilling += (cycles := times * op.bytes / self._chip.port.bandwidth)
+                stages[op.stage] += cycles
+                continue
             busy, on_shared_unit = self._known.get(op) or self._known.setdefault(op, self._arithmetic(op))
             shared += times * on_shared_unit
             for unit, cycles in busy.items():
                 units[unit] += times * cycles
                 stages[op.stage] += times * cycles
-        return Price(sum(units.values()), sum(marks.values()), shared, reader, units, marks, stages)
+        return Price(sum(units.values()), sum(marks.values()) + spilling, shared, reader, units, marks, stages)
 
     def _arithmetic(self, op: Matmul | Vector) -> tuple[dict[str, float], float]:
         """The cycles of each kind of unit, and those on one that cores share."""

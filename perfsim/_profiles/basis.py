@@ -14,6 +14,8 @@ from perfsim._profiles.profile import ChipFit, Generation, Profile, load_profile
 
 Basis = Literal["calibrated", "transferred", "datasheet"]
 
+_UNTIMED = "no timings of such a kernel on such a chip"
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -39,11 +41,9 @@ def fitted(call: Call, profile: Profile) -> Fitted:
     """The constants for a call. Its main generation says what they rest on."""
     chip, figures, latent = call.chip, fitted_figures(call.chip, profile), call.problem.workload.latent
     found = {name: find_generation(chip, name, call.kernel, latent, profile) for name in generations(call)}
-    constants = {name: dict(lender.generation.constants) for name, lender in found.items() if lender}
-    for prices in constants.values() if "exposed" in chip.pinned else ():
-        prices.pop("exposed", None)  # the user's own figure wins
+    constants = {name: _prices(lender, chip) for name, lender in found.items() if lender}
     basis: Basis = "datasheet"
-    error, origin = None, "no timings of such a kernel on such a chip"
+    error, origin = None, _UNTIMED
     if main := next(iter(found.values()), None):
         own = all(lender and lender[:2] == (chip.name, name) for name, lender in found.items())
         changed = _changed(chip, profile)
@@ -54,6 +54,22 @@ def fitted(call: Call, profile: Profile) -> Fitted:
         origin = f"fitted to {main.name} on {main.chip}" + (", before the chip was changed" if changed else "")
         origin += f"; {gap}" if gap else ""
     return Fitted(with_figures(chip, figures), figures, constants, basis, error, origin)
+
+
+def borrowed(chip: Chip, generation: str, profile: Profile) -> Fitted:
+    """The constants for code that no case can name, and so no timing stands behind."""
+    figures, lender = fitted_figures(chip, profile), find_generation(chip, generation, None, False, profile)
+    if lender is None:
+        return Fitted(with_figures(chip, figures), figures, {}, "datasheet", None, _UNTIMED)
+    origin = f"fitted to {lender.name} on {lender.chip}; no timing had a Triton kernel"
+    return Fitted(
+        with_figures(chip, figures), figures, {generation: _prices(lender, chip)}, "transferred", None, origin
+    )
+
+
+def _prices(lender: Lender, chip: Chip) -> dict[str, float]:
+    own = {"exposed"}.intersection(chip.pinned)  # the user's own figure wins
+    return {name: price for name, price in lender.generation.constants.items() if name not in own}
 
 
 def _changed(chip: Chip, profile: Profile) -> bool:
@@ -85,7 +101,7 @@ def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
     return figures
 
 
-def find_generation(chip: Chip, name: str, kernel: Kernel, latent: bool, profile: Profile) -> Lender | None:
+def find_generation(chip: Chip, name: str, kernel: Kernel | None, latent: bool, profile: Profile) -> Lender | None:
     """A generation's constants on a chip or a relative; or else those of the first that it borrows from.
 
     A latent cache takes code of its own in every vendor's kernel, so lenders that were timed with the call's kind

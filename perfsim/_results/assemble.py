@@ -1,11 +1,12 @@
 """From a call and its timing to a result."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from hwspecs.interface import Chip
-from kernels_ref.interface import Call
-from kernels_ref.ir import PARTIAL
+from kernels_ref.interface import Call, Kernel
+from kernels_ref.ir import PARTIAL, Lowered
 from perfsim._model.call import Timed
 from perfsim._model.machine import shared_level
 from perfsim._model.outcome import Played
@@ -16,43 +17,50 @@ from perfsim._results.result import WRITE_BACK, Ceilings, NocLoad, Result, Short
 
 def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
     """`settings` are the fields that say how the call was run."""
-    problem, chip, counts, seconds = call.problem, call.chip, call.counts, timed.seconds
-    bound, why, utilization = explain(call, timed, fit.chip)
-    longest = max(timed.launches, key=lambda launch: launch.seconds, default=None)
+    problem, seconds = call.problem, timed.seconds
     return Result(
         kernel=call.kernel.name,
-        hardware=chip.name,
         workload=problem.workload.model_dump(mode="json"),
-        config=_plain(call.config),
-        time_us=seconds * 1e6,
+        config=plain(call.config),
         tokens_per_s=problem.tokens / seconds if seconds else 0.0,
         tflops=problem.flops / seconds / 1e12 if seconds else 0.0,
         flops=problem.flops,
-        flops_issued=sum(part.flops for part in counts),
+        flops_issued=sum(part.flops for part in call.counts),
         floor_us=max(roofline(call)) * 1e6,
-        bound=bound,
-        why=why,
-        traffic=_traffic(call, timed, chip),
+        traffic=traffic_rows(call, timed, ("q", "k", "v", "out")),
         compulsory_bytes=problem.compulsory_bytes,
         reduction_rounds=call.rounds,
-        reduction_messages=sum(part.marks[PARTIAL] for part in counts),
-        cores_active=max((launch.cores for launch in _main(call, timed)), default=0),
-        work_items=sum(map(len, call.launches)),
         scratch_bytes=call.scratch_bytes,
-        instructions=sum((part.instructions for part in counts), Counter()),
-        utilization=utilization,
-        clock_mhz=(longest.clock if longest else chip.clock) / 1e6,
-        stages=_stages(call, timed),
-        plan=_plain(dict(call.plan.facts)),
-        basis=fit.basis,
-        basis_detail=fit.origin,
-        typical_error_pct=fit.typical_error_pct,
+        plan=plain(dict(call.plan.facts)),
         what_if=call.what_if,
-        shortcut=Shortcut(skipped_share=timed.skipped_share, error_pct=100 * timed.error),
-        ceilings=_ceilings(call),
-        noc=_noc(timed, chip),
+        ceilings=ceilings(call.chip, _peak(call)),
+        **played_fields(call, timed, fit, call.kernel),
         **settings,
     )
+
+
+def played_fields(call: Lowered, timed: Timed, fit: Fitted, kernel: Kernel | None = None) -> dict[str, Any]:
+    """The fields that follow from the IR and its timing, whichever front end wrote it."""
+    bound, why, utilization = explain(call, timed, fit.chip, kernel)
+    longest = max(timed.launches, key=lambda launch: launch.seconds, default=None)
+    return {
+        "hardware": call.chip.name,
+        "time_us": timed.seconds * 1e6,
+        "bound": bound,
+        "why": why,
+        "reduction_messages": sum(part.marks[PARTIAL] for part in call.counts),
+        "cores_active": max((launch.cores for launch in _main(call, timed)), default=0),
+        "work_items": sum(map(len, call.launches)),
+        "instructions": sum((part.instructions for part in call.counts), Counter()),
+        "utilization": utilization,
+        "clock_mhz": (longest.clock if longest else call.chip.clock) / 1e6,
+        "stages": _stages(call, timed),
+        "basis": fit.basis,
+        "basis_detail": fit.origin,
+        "typical_error_pct": fit.typical_error_pct,
+        "shortcut": Shortcut(skipped_share=timed.skipped_share, error_pct=100 * timed.error),
+        "noc": _noc(timed, call.chip),
+    }
 
 
 def roofline(call: Call) -> tuple[float, float]:
@@ -61,7 +69,7 @@ def roofline(call: Call) -> tuple[float, float]:
     return problem.floor_flops / _peak(call), sum(problem.compulsory_bytes.values()) / call.chip.dram.bandwidth
 
 
-def _main(call: Call, timed: Timed) -> list[Played]:
+def _main(call: Lowered, timed: Timed) -> list[Played]:
     """The launches that multiply; helpers that copy or merge may spread wider than the kernel itself."""
     return [
         played for counts, played in zip(call.counts, timed.launches, strict=True) if counts.flops
@@ -74,13 +82,14 @@ def _peak(call: Call) -> float:
     return max(call.chip.peak_flops(*mode) for mode in modes)
 
 
-def _ceilings(call: Call) -> Ceilings:
-    chip = call.chip
+def ceilings(chip: Chip, peak: float) -> Ceilings:
     bandwidth = {name: cache.bandwidth for name, cache in chip.caches.items()} | {"dram": chip.dram.bandwidth}
-    return Ceilings(tflops=_peak(call) / 1e12, bandwidth={name: rate / 1e12 for name, rate in bandwidth.items()})
+    return Ceilings(tflops=peak / 1e12, bandwidth={name: rate / 1e12 for name, rate in bandwidth.items()})
 
 
-def _traffic(call: Call, timed: Timed, chip: Chip) -> list[Traffic]:
+def traffic_rows(call: Lowered, timed: Timed, leading: Iterable[str]) -> list[Traffic]:
+    """By level, and within one with the `leading` tensors first."""
+    chip = call.chip
     memories = [*chip.caches, "dram"]
     # Messages without a NoC, and tiles that are handed over, go out to shared memory and come back.
     relayed = ["requested", *memories[: shared_level(chip) + 1]]
@@ -103,14 +112,14 @@ def _traffic(call: Call, timed: Timed, chip: Chip) -> list[Traffic]:
     if pushed_out := round(sum(played.written_back for played in timed.launches)):
         read["dram", WRITE_BACK], written["dram", WRITE_BACK] = 0, pushed_out
     order = {name: place for place, name in enumerate(("requested", *memories, "noc"))}
-    first = {name: place for place, name in enumerate(("q", "k", "v", "out"))}
+    first = {name: place for place, name in enumerate(leading)}
     return [
         Traffic(level=level, tensor=name, read_bytes=read[level, name], write_bytes=written[level, name])
         for level, name in sorted(read, key=lambda key: (order[key[0]], first.get(key[1], len(first)), key[1]))
     ]
 
 
-def _stages(call: Call, timed: Timed) -> list[Stage]:
+def _stages(call: Lowered, timed: Timed) -> list[Stage]:
     stages = []
     for launch, played in zip(call.launches, timed.launches, strict=True):
         name, overhead = launch.name, played.overhead
@@ -142,12 +151,12 @@ def _noc(timed: Timed, chip: Chip) -> NocLoad | None:
     )
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """As JSON would give it back, so that a saved result equals the one that it was saved from."""
     if isinstance(value, dict):
-        return {str(key): _plain(part) for key, part in value.items()}
+        return {str(key): plain(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
+        return [plain(part) for part in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if value is None or isinstance(value, int | float | str) else str(value)

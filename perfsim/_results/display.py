@@ -122,6 +122,8 @@ def tables(result: Result) -> list[Table]:
         if result.write_bytes("dram", WRITE_BACK):
             rows.append(["write-back of older data", *(f"{result.write_bytes(at, WRITE_BACK):,}" for at in levels)])
         found.append(Table(rows, ["bytes", *levels]))
+    if result.tuning and "ranking" in result.tuning:
+        found += _ranking(result.tuning["ranking"])
     if len(result.stages) > 1:
         rows = [
             [
@@ -135,23 +137,41 @@ def tables(result: Result) -> list[Table]:
     return found
 
 
+def _ranking(configs: Sequence[Mapping[str, Any]]) -> list[Table]:
+    """An autotuner's configs, in a column for each key that tells them apart."""
+    keys = [k for k in configs[0]["config"] if any(own["config"].get(k) != configs[0]["config"][k] for own in configs)]
+    rows, refused = [], []
+    for own in configs:
+        config = format_settings({key: own["config"].get(key) for key in keys})
+        if "refusal" in own:
+            refused.append(("refused", f"{config}: {own['refusal']}"))
+            continue
+        verdict = (
+            "near tie" if own["near_tie"] else f"+{own['time_us'] / configs[0]['time_us'] - 1:.0%}" if rows else "best"
+        )
+        limits = own["bound"], f"{own['programs_per_core']} ({own['occupancy_limit']})"
+        rows.append([config, *limits, format_time(own["time_us"]), verdict, str(own["registers"]), str(own["spills"])])
+    columns = ["autotuner's config", "bound by", "programs a core", "time", "", "regs", "spills"]
+    return [Table(rows, columns, left=3), *([Table(refused)] if refused else [])]
+
+
 def _summary(r: Result) -> list[tuple[str, str]]:
     error = "" if r.typical_error_pct is None else f"; typical error {r.typical_error_pct:.1f}%"
     rows = [("model", _model(r.model))] if r.model else []
     rows += [
-        ("workload", describe_workload(r.workload)),
+        ("arguments", format_settings(r.workload)) if r.triton_version else ("workload", describe_workload(r.workload)),
         ("config", format_settings(r.config)),
-        ("plan", format_settings(r.plan)),
-        (
-            "rate",
-            f"{r.tokens_per_s:,.0f} tokens/s, {r.tflops:,.4g} TFLOP/s; the roofline floor is {format_time(r.floor_us)}",
-        ),
+        (f"Triton {r.triton_version}" if r.triton_version else "plan", format_settings(r.plan)),
+        ("rate", _rate(r)),
         (
             "work",
             f"{r.work_items:,} items on {r.cores_active} active cores, "
             f"{format_bytes(r.scratch_bytes)} of scratchpad each",
         ),
-        ("reduction", f"{r.reduction_rounds} rounds, {r.reduction_messages:,} partial results"),
+        (
+            "reduction",
+            f"{r.reduction_rounds} rounds, {r.reduction_messages:,} partial results" * (not r.triton_version),
+        ),
         ("instructions", ", ".join(f"{count:,} {name}" for name, count in r.instructions.items())),
         ("busy", ", ".join(f"{name} {share:.0%}" for name, share in r.utilization.items())),
         ("basis", f"{r.basis} ({r.basis_detail}){error}; {r.cache} cache, {r.timing} timing, {r.mode} mode"),
@@ -160,6 +180,13 @@ def _summary(r: Result) -> list[tuple[str, str]]:
         *(("note", note) for note in r.notes),
     ]
     return [(name, text) for name, text in rows if text]
+
+
+def _rate(r: Result) -> str:
+    rate, floor = f"{r.tflops:,.4g} TFLOP/s", format_time(r.floor_us)
+    if r.triton_version:
+        return f"{r.flops:,} FLOPs in dots, {rate}; the floor for those and for its distinct bytes is {floor}"
+    return f"{r.tokens_per_s:,.0f} tokens/s, {rate}; the roofline floor is {floor}"
 
 
 def _shortcut(shortcut: Shortcut | None) -> str:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from hwspecs.interface import Chip
 from hwspecs.support.units import format_bytes
-from kernels_ref.interface import Call, declared_mark
-from kernels_ref.ir import Counts
+from kernels_ref.interface import Kernel, declared_mark
+from kernels_ref.ir import Counts, Lowered
 from perfsim._model.call import Timed
 from perfsim._model.outcome import Played
 from perfsim._results.result import Bound
@@ -16,11 +16,11 @@ _HALF = 0.5
 _PIPES = {"dram": "DRAM", "cache": "the cache", "noc": "the busiest NoC link"}
 
 
-def explain(call: Call, timed: Timed, chip: Chip) -> tuple[Bound, str, dict[str, float]]:
+def explain(call: Lowered, timed: Timed, chip: Chip, kernel: Kernel | None) -> tuple[Bound, str, dict[str, float]]:
     """The limiter of the longest launch, why, and how busy each resource is over the whole call."""
     if not timed.seconds:
         return "launch", "There is no work." if call.launches else "Every sequence is idle, so nothing is launched.", {}
-    pairs = [(counts, _with_vector_marks(own, call)) for counts, own in zip(call.counts, timed.launches, strict=True)]
+    pairs = [(counts, _with_vector_marks(own, kernel)) for counts, own in zip(call.counts, timed.launches, strict=True)]
     busy = [_busy(counts, played, chip) for counts, played in pairs]
     utilization = {name: round(min(1, sum(part[name] for part in busy) / timed.seconds), 4) for name in busy[0]}
     working = sum(played.seconds for played in timed.launches)
@@ -37,9 +37,9 @@ def explain(call: Call, timed: Timed, chip: Chip) -> tuple[Bound, str, dict[str,
     return bound, why[0].upper() + why[1:], utilization
 
 
-def _with_vector_marks(played: Played, call: Call) -> Played:
+def _with_vector_marks(played: Played, kernel: Kernel | None) -> Played:
     """Some marks stand for vector work, and so count as that and not as stalls."""
-    work = sum(seconds for name, seconds in played.marks.items() if seconds and declared_mark(name, call.kernel).vector)
+    work = sum(seconds for name, seconds in played.marks.items() if seconds and declared_mark(name, kernel).vector)
     busy = {"vector": played.busy["vector"] + work, "stall": played.busy["stall"] - work}
     return replace(played, busy=played.busy | busy)
 

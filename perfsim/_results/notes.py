@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hwspecs.interface import Chip
 from hwspecs.support.units import format_bytes
 from kernels_ref.interface import Call
 from perfsim._results.assemble import roofline
@@ -19,12 +20,16 @@ def call_notes(call: Call, footprint: int, seconds: float, cache: str) -> Iterat
             f"This is a what-if: the real {kernel.name} runs this only on {' or '.join(call.runs_on or ())}, "
             f"and {chip.name} {theirs}."
         )
+    yield from too_large(footprint, chip)
+    yield from _against_the_floor(call, seconds, cache)
+
+
+def too_large(footprint: int, chip: Chip) -> Iterator[str]:
     if footprint > chip.dram.capacity:
         yield (
             f"Warning: this call's tensors take {format_bytes(footprint)}, which exceeds the "
             f"{format_bytes(chip.dram.capacity)} of memory on {chip.name}."
         )
-    yield from _against_the_floor(call, seconds, cache)
 
 
 def _against_the_floor(call: Call, seconds: float, cache: str) -> Iterator[str]:

@@ -12,12 +12,14 @@ from hwspecs.support.records import Model
 MAX_RESULT_BYTES = 2**28
 # In `traffic`: what earlier calls left dirty in the cache, and this one pushed out. It is no tensor of this call's.
 WRITE_BACK = "write_back"
+# A level of a Triton launch's traffic: what it requests, rounded out to whole sectors of 32 bytes.
+SECTORS = "sectors"
 
 Bound = Literal["dram", "cache", "noc", "matrix", "vector", "latency", "launch", "occupancy"]
 
 
 class Traffic(Model):
-    """The bytes of one tensor that reach one level: `requested`, a cache's name, `dram` or `noc`."""
+    """The bytes of one tensor that reach one level: `requested`, `sectors`, a cache's name, `dram` or `noc`."""
 
     level: str
     tensor: str
@@ -115,6 +117,8 @@ class Result(Model):
     what_if: bool = False
     shortcut: Shortcut | None = None
     """None in a result of version 0.1, which did not say."""
+    triton_version: str | None = None
+    """Set in the result of a Triton launch, and in no other."""
     check: dict[str, Any] | None = None
     model: dict[str, Any] | None = None
     tuning: dict[str, Any] | None = None
@@ -183,7 +187,12 @@ class Result(Model):
         return as_html(self)
 
     def _levels(self) -> list[str]:
-        return ["requested", *self.ceilings.bandwidth, *(["noc"] if self.noc else [])]
+        return [
+            "requested",
+            *[SECTORS] * bool(self.triton_version),
+            *self.ceilings.bandwidth,
+            *(["noc"] if self.noc else []),
+        ]
 
     def _rows(self, level: str, tensors: tuple[str, ...]) -> list[Traffic]:
         if level not in self._levels():

@@ -15,6 +15,8 @@ from perfsim._model.timeline import Full, Timeline
 from perfsim._results.result import Trace
 
 MOST_SPANS = 100_000
+# By a result that cannot play its call again.
+KEPT_SPANS = 3_000
 _MOST_STEPS = 200_000
 _SPANS_A_STEP = 7
 _LEAST_CORES = 8

@@ -15,8 +15,17 @@ Rectangle = tuple[int, int, int, int]
 def rectangle(m: Machine, move: Move, values: int, frame: int) -> Rectangle:
     """What a move covers at the loop indices in a frame."""
     top, bottom = _span(m, values + move.values + TOP, move.rows, move.row_loop, frame)
+    if move.edges:
+        top, bottom = uneven(m, values + move.edges, m.frames[frame + move.row_loop])
     left, right = _span(m, values + move.values + LEFT, move.columns, move.column_loop, frame)
     return top, bottom, left, right
+
+
+@rule
+def uneven(m: Machine, at: int, step: int) -> tuple[int, int]:
+    """The ends of one step of an uneven loop or span, whose place among the edges is the value `at`."""
+    entry = m.code.values[at] + step
+    return m.code.edges[entry], m.code.edges[entry + 1]
 
 
 @rule

@@ -1,8 +1,9 @@
 """Giving work items to seats, and walking their programs."""
 
+from perfsim._model.rules.addresses import uneven
 from perfsim._model.rules.mail import join
 from perfsim._model.rules.records import rule
-from perfsim._model.rules.state import AGAIN, ENTER, FREE, ISSUING, NONE, RAN, Machine, Seat
+from perfsim._model.rules.state import AGAIN, ENTER, FREE, ISSUING, NONE, RAN, Instruction, Machine, Seat
 from perfsim._model.rules.waiting import NEVER, note, wake
 
 
@@ -35,14 +36,15 @@ def seek(m: Machine, seat: Seat) -> None:
     while True:
         at = code.instructions[seat.cursor]
         if at.kind == ENTER:
-            if code.values[seat.values + at.trips] > 0:
-                m.frames[frame + at.level] = 0
+            first, stop = _iterations(m, seat, at, frame)
+            if first < stop:
+                m.frames[frame + at.level] = first
                 seat.loop, seat.visits, seat.cursor = seat.cursor, seat.visits + 1, seat.cursor + 1
             else:
                 seat.cursor = at.jump
         elif at.kind == AGAIN:
             m.frames[frame + at.level] += 1
-            if m.frames[frame + at.level] < code.values[seat.values + at.trips]:
+            if m.frames[frame + at.level] < _iterations(m, seat, at, frame)[1]:
                 seat.cursor = at.jump
             else:
                 seat.loop, seat.cursor = NONE, seat.cursor + 1
@@ -53,6 +55,14 @@ def seek(m: Machine, seat: Seat) -> None:
 @rule
 def cursor_frame(m: Machine, seat: Seat) -> int:
     return (len(m.pending) + seat.number) * m.figures[0].depth
+
+
+@rule
+def _iterations(m: Machine, seat: Seat, loop: Instruction, frame: int) -> tuple[int, int]:
+    """A loop's first index on this visit, and one past its last."""
+    if loop.edges:
+        return uneven(m, seat.values + loop.edges, m.frames[frame + loop.level - 1])
+    return 0, m.code.values[seat.values + loop.trips]
 
 
 @rule

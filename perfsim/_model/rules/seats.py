@@ -53,7 +53,7 @@ def _turn(m: Machine, seat: Seat, now: float) -> None:
 @rule
 def _issue(m: Machine, seat: Seat, now: float) -> None:
     """Issue the loads of as many coming steps as may have them in flight. Then turn to the oldest step."""
-    while _may_issue(seat, m.code.instructions[seat.cursor]):
+    while seat.issued - seat.retired < m.figures[0].ring and _may_issue(seat, m.code.instructions[seat.cursor]):
         if not has_room(m):
             return
         step = m.code.instructions[seat.cursor]

@@ -225,6 +225,8 @@ class Instruction:
     """For a loop: its depth, where its trip count is among a task's values, and where it goes on or back to."""
     trips: int
     jump: int
+    edges: int
+    """For an uneven loop, where `Loop.edges` is among a task's values; else 0."""
     loads: int
     """Its loads are the moves from here to `stores`, and its stores go on to `end_moves`. Messages likewise."""
     stores: int
@@ -258,6 +260,8 @@ class Move:
     columns: int
     row_loop: int
     column_loop: int
+    edges: int
+    """The same as an instruction's, for uneven rows."""
     padded: int
     ways: int
     way_stride: int
@@ -298,6 +302,7 @@ class Code(NamedTuple):
     starts: Sequence[int]
     """With `rows`, the runs of all index tables."""
     rows: Sequence[int]
+    edges: Sequence[int]
     item_tasks: Sequence[int]
     coordinates: Sequence[int]
 

@@ -1,0 +1,1 @@
+"""What the later stages of the compiler made of a kernel."""

@@ -1,0 +1,54 @@
+"""From TTGIR: how each dot is shared among warps, and how many buffers each load has."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernels_ref._frontends.triton.ttir.text import Line, functions
+from kernels_ref._frontends.triton.ttir.tree import Location
+
+_DOT = re.compile(r"= (?:tt\.dot|ttng\.warp_group_dot) %.* : (\S+)<.* \* .* -> tensor<[^,]*, (#\w+)>")
+_BUFFERS = re.compile(r"ttg\.local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x")
+
+
+class Dot(NamedTuple):
+    instruction: str
+    """wgmma, mma, mfma, or fma for a dot that the vector unit does."""
+    warps: tuple[int, int] = (1, 1)
+    """Down the result, and across it."""
+    least: tuple[int, int] = (1, 1)
+    """The rows and columns of one warp's instruction."""
+    left_in_scratchpad: bool = False
+
+
+class Layouts:
+    """By the location of the operation in TTIR that each comes from."""
+
+    def __init__(self, ttgir: str) -> None:
+        aliases = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", ttgir, re.MULTILINE))
+        self.dots: dict[Location, Dot] = {}
+        self.buffers: dict[Location, int] = {}
+        for line in _walk(functions(ttgir)):
+            if dot := _DOT.search(line.text):
+                self.dots.setdefault(line.location, _dot(aliases.get(dot[2], ""), "memdesc" in dot[1]))
+            elif buffers := _BUFFERS.search(line.text):
+                self.buffers[line.location] = int(buffers[1])
+
+
+def _dot(layout: str, left_in_scratchpad: bool) -> Dot:
+    def sides(name: str) -> list[int]:
+        return [int(side) for side in re.findall(rf"{name} = \[([^\]]*)\]", layout)[0].split(",")]
+
+    if "instrShape" not in layout:
+        return Dot("fma")
+    instruction = "mfma" if "amd" in layout else "wgmma" if "versionMajor = 3" in layout else "mma"
+    (*batch, down, across), shape = sides("warpsPerCTA"), sides("instrShape")
+    rows, columns = shape[-2:] if instruction == "mma" else shape[:2]
+    return Dot(instruction, (down * (batch[0] if batch else 1), across), (rows, columns), left_in_scratchpad)
+
+
+def _walk(lines: list[Line]) -> Iterator[Line]:
+    for line in lines:
+        yield line
+        for region in line.regions:
+            yield from _walk(region)

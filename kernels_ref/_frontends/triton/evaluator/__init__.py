@@ -1,0 +1,1 @@
+"""Running TTIR with NumPy, for many programs and iterations at once."""

@@ -1,0 +1,1 @@
+"""From what the evaluator saw and the compiler made, to the IR."""

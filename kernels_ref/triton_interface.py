@@ -1,0 +1,6 @@
+"""What `perfsim` may know of the Triton front end. It is apart from `interface`, so that a plain run need not load it."""
+
+from kernels_ref._frontends.triton.call import TritonCall
+from kernels_ref._frontends.triton.listener import Trial, catch_launches, triton_version
+
+__all__ = ["Trial", "TritonCall", "catch_launches", "triton_version"]
