@@ -32,6 +32,7 @@ _SPELLINGS = {
     "block_n": "tile_kv",
     "num_splits": "splits",
     "num_stages": "stages",
+    "num_warps": "warps",
     "math_fidelity": "fidelity",
 }
 

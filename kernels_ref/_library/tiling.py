@@ -180,9 +180,9 @@ class Tiling:
             parts.append(Items.grid(tasks(lengths), sequences, self.heads, order))
             check_item_count(total := total + len(parts[-1]))
         items = Items.join(parts)
-        if len(parts) > 1 and order[0] != "t":
-            keys = {"s": items.sequence, "h": items.head}
-            items = items.take(np.lexsort([keys[axis] for axis in reversed(order[: order.index("t")])]))
+        if len(parts) > 1:
+            keys = {"s": items.sequence, "h": items.head, "t": np.concatenate([part.task for part in parts])}
+            items = items.take(np.lexsort([keys[axis] for axis in reversed(order)]))
         return items
 
     def with_parts(self, max_parts: int) -> "Tiling":

@@ -1,4 +1,5 @@
 import dataclasses
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import perfsim
 from hwspecs import chip_names
 from kernels_ref import Refusal, Softmax, attention, execute
 from kernels_ref._library import tiling
+from kernels_ref.interface import prepare
 from kernels_ref.ir.formats import FORMATS
 
 
@@ -200,3 +202,33 @@ def test_the_default_tiles_use_a_larger_scratchpad(key, workload, changes):
     small, large = (perfsim.simulate("flash", roomy(size, **changes), workload) for size in ("384 KiB", "256 MiB"))
     assert large.config[key] > small.config[key] and large.time_us < 0.7 * small.time_us
     assert perfsim.simulate("flash", roomy("256 MiB", **changes), workload, {key: 128}).config[key] == 128
+
+
+@pytest.mark.parametrize("order", ["sht", "sth", "hst", "hts", "tsh", "ths"])
+@pytest.mark.parametrize("lengths", [[48, 48], [48, 20, 48]])
+def test_work_starts_in_the_grid_order(order, lengths):
+    workload, config = {"heads_q": 2, "seq_q": lengths}, {"tile_q": 16, "splits": 1, "grid_order": order}
+    items = prepare("flash", "h100", workload, config).plan.launches[0].items
+    places, seen = [], Counter()
+    for sequence, head in zip(items.sequence.tolist(), items.head.tolist(), strict=True):
+        place = {"s": sequence, "h": head, "t": seen[sequence, head]}
+        places.append([place[axis] for axis in order])
+        seen[sequence, head] += 1
+    assert places == sorted(places)
+    assert perfsim.simulate("flash", "wormhole-n150", workload, config | {"splits": 2}, check=True).check["passed"]
+
+
+def test_the_grid_order_decides_what_the_cache_reuses():
+    workload = {"batch": 4, "heads_q": 32, "seq_q": 2048}
+    near, far = (perfsim.simulate("flash", "h100", workload, {"grid_order": order}) for order in ("sht", "tsh"))
+    assert near.read_bytes("requested") == far.read_bytes("requested")
+    assert far.read_bytes("dram", "k") > 8 * near.read_bytes("dram", "k")
+
+
+def test_too_few_warps_leave_units_idle_and_too_many_reread_the_keys():
+    workload, tiles = {"heads_q": 32, "seq_q": 2048}, {"tile_q": 128, "tile_kv": 128}
+    one, four, eight = (perfsim.simulate("flash", "a100", workload, tiles | {"warps": n}).time_us for n in (1, 4, 8))
+    assert one > 1.5 * four and eight > 1.1 * four
+    assert perfsim.simulate("flash", "a100", workload, tiles).config["warps"] == 4
+    with pytest.raises(perfsim.Refusal, match="wormhole-n150 has no warps"):
+        perfsim.simulate("flash", "wormhole-n150", workload, {"warps": 4})

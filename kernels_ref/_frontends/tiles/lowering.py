@@ -118,6 +118,7 @@ def lower(placed: Placed, layouts: Mapping[str, Layout]) -> ir.Launch:
         cluster=launch.cluster,
         teams=_teams(placed) if any(tasks.program.talks for tasks in groups) else None,
         overlap=launch.overlap,
+        strands=launch.strands,
         chained=launch.chained,
         columns=launch.columns,
         generation=placed.generation,

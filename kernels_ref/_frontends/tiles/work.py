@@ -1,5 +1,6 @@
 """What a plan returns: launches of work items, and how they are dealt to cores."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -126,11 +127,15 @@ class Launch:
     """Where this launch is another kernel's code: the name of that one's fitted constants."""
     cluster: int = 1
     """Queued items start this many at a time, each on its own core."""
+    strands: float = math.inf
+    """How far an item keeps its core's units busy by itself: at 1, one unit at a time, and at 0.5, half of one."""
 
     def __post_init__(self) -> None:
         counts = {name: getattr(self, name) for name in ("cores", "resident", "columns")}
         vars(self).update({name: integer(name, value) for name, value in counts.items() if value})
         vars(self).update(cluster=integer("cluster", self.cluster, 1))
+        if not self.strands > 0:
+            raise slip(f"strands is {self.strands}, but should be above 0.")
         if self.buffers is not None:
             vars(self).update(buffers={name: Buffer(*own) for name, own in self.buffers.items()})
         if self.cluster > 1 and (len(self.items) % self.cluster or self.items.core is not None):

@@ -1,10 +1,13 @@
 """Portable FlashAttention for decode and prefill. It picks tiles that fit the chip, and splits keys to fill it."""
 
+import math
 from collections.abc import Iterator
+from typing import Literal
 
 from pydantic import Field
 
 from hwspecs.interface import Chip
+from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Reduce, Stages, Switch, TileSize
@@ -19,6 +22,8 @@ _LARGEST_TILE = 4_096
 _CPU_TILE = 512
 _LEAST_KEYS_A_SPLIT = 256
 _MOST_SPLITS = 128
+# A GPU's core has a scheduler for each warp of a warpgroup.
+_WARPGROUP, _MOST_WARPS = 4, 32
 
 
 class FlashConfig(Config):
@@ -32,6 +37,10 @@ class FlashConfig(Config):
     reduce: Reduce | None = Field(None, description="How parts merge; by default tree with a NoC, else flat")
     pack_gqa: Switch = Field(True, description="A group's query heads share a tile, so K and V are read once")
     rounding: Rounding = Field("rtne", description="How weights and outputs are rounded to bf16")
+    warps: Count | None = Field(None, le=_MOST_WARPS, description="Warps that share a tile; by default, as suits it")
+    grid_order: Literal["sht", "sth", "hst", "hts", "tsh", "ths"] = Field(
+        "sht", description="The order of work: sequence, head and tile, the slowest first"
+    )
 
 
 def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
@@ -51,9 +60,12 @@ def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
         tiles = reversed(range(tiling.tiles(lengths)))
         return [task for tile in tiles for task in tiling.split(lengths, tile, runs(lengths, tile), reduce)]
 
+    warps = _warps(tiling.tile_q, config, chip)
+    # In well-written code, a warp has a product and a softmax under way at once.
+    strands = 2 * warps / _WARPGROUP if warps else math.inf
     launches = [
         *append_launches(problem, chip),
-        Launch("attention", tiling.items(tasks), overlap=True, cores=cores),
+        Launch("attention", tiling.items(tasks, config.grid_order), overlap=True, cores=cores, strands=strands),
     ]
     if reduce == "flat" and splits > 1:
         launches.append(tiling.merge(lambda lengths, tile: len(runs(lengths, tile)), chip))
@@ -63,11 +75,27 @@ def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
         "cores": cores,
         "splits": splits,
         "reduce": reduce,
+        "warps": warps,
     }
     decode = problem.q.shape[2] == 1
     larger = _larger_tiles(tiling, config, chip)
     facts = query_facts(tiling.style, chip)
     return Plan(launches, chosen, facts, "flash-decode" if decode else "flash", alternatives=larger)
+
+
+def _warps(tile_q: int, config: FlashConfig, chip: Chip) -> int | None:
+    """By default, whole warpgroups of 64 rows each where they multiply as one, and else of 32 rows a warp."""
+    if not chip.has("warps"):
+        if config.warps:
+            raise Refusal(f"warps is {config.warps}, but {chip.name} has no warps. Leave it out.")
+        return None
+    return config.warps or min(_MOST_WARPS, _WARPGROUP * cdiv(tile_q, 64 if chip.has("warpgroups") else 128))
+
+
+def _rereads(tile_q: int, problem: Attention, config: FlashConfig, chip: Chip) -> int:
+    """Each warp or warpgroup with rows of its own reads all of K and V. Any others share out the keys."""
+    groups = cdiv(_warps(tile_q, config, chip) or 1, _WARPGROUP if chip.has("warpgroups") else 1)
+    return min(groups, cdiv(tile_q, chip.rate("matmul", problem.workload.dtype).shape[0]))
 
 
 def _larger_tiles(tiling: Tiling, config: FlashConfig, chip: Chip) -> list[dict[str, int]]:
@@ -106,7 +134,12 @@ def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tilin
     for tile_q, tile_kv in _candidates(config, rows, problem, chip):
         gather = w.page_size is not None and w.page_size % tile_kv != 0
         style = style_for(
-            problem, stages=config.stages, rounding=config.rounding, q_space=query_space(chip), gather=gather
+            problem,
+            stages=config.stages,
+            rounding=config.rounding,
+            q_space=query_space(chip),
+            gather=gather,
+            rereads=_rereads(tile_q, problem, config, chip),
         )
         tiling = Tiling(problem, tile_q, tile_kv, pack, style)
         if not problem.sequences:
