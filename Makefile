@@ -14,7 +14,7 @@ install: $(VENV)/.installed
 test: $(VENV)/.developer
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow"
 
-test-slow: $(VENV)/.developer
+test-slow: $(VENV)/.triton
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "$(SLOW)"
 
 lint: $(VENV)/.developer
@@ -23,8 +23,9 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.developer
+benchmark: $(VENV)/.triton
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/launches.py
 
 docs: $(VENV)/.installed
 	$(BIN)/perfsim claims --markdown > docs/claims.md
@@ -38,4 +39,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.developer: $(VENV)/.installed
 	$(INSTALL) --editable ".[test,lint]"
+	touch $@
+
+$(VENV)/.triton: $(VENV)/.developer tests/triton_kernels/packages.txt
+	$(INSTALL) --no-deps --requirement tests/triton_kernels/packages.txt
 	touch $@

@@ -66,12 +66,15 @@ def in_units(work: Callable[[], object]) -> float:
     return min(own) / min(units)
 
 
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def one_row(number: int) -> None:
     """In a process of its own, so that the peak memory is this row's."""
     call = ROWS[number][1:4]
     units = in_units(lambda: perfsim.simulate(*call))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([units, peak, perfsim.simulate(*call).shortcut.skipped_share]))
+    print(json.dumps([units, peak_bytes(), perfsim.simulate(*call).shortcut.skipped_share]))
 
 
 def default_mode() -> None:

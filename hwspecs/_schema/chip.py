@@ -59,6 +59,7 @@ class Unit(Model):
     shape: Shape = Field((1, 1, 1), description="The native M, N and K; a matmul is padded to them")
     mode_shapes: dict[str, Shape] = Field({}, description="Where a mode has another native shape")
     instruction: str = Field("matmul", description="The vendor's name for one native product")
+    mode_instructions: dict[str, str] = Field({}, description="Where a mode has another name for it")
     reaches: tuple[str, ...] = Field((), description="The memories that it can address; empty for all")
     shared_by: Count = Field(1, description="Cores that share one such unit")
 

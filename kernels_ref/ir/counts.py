@@ -77,7 +77,7 @@ def _add(counts: Counts, op: Op, times: int, chip: Chip) -> None:
             counts.handed += times * op.handed
             counts.products.add((op.format, op.mode))
             if (unit := chip.units[chip.rate("matmul", op.format, op.mode).unit]).kind == "matrix":
-                counts.instructions[unit.instruction] += times * products
+                counts.instructions[unit.mode_instructions.get(op.mode, unit.instruction)] += times * products
         case Mark():
             counts.marks[op.name] += times
         case Send():

@@ -1,5 +1,6 @@
 """`perfsim triton`."""
 
+import os
 import runpy
 import sys
 from collections import Counter
@@ -11,8 +12,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hwspecs.support.errors import shown
-from hwspecs.support.files import check_writable, read_text, write_text
-from kernels_ref.ir.errors import blamed
+from hwspecs.support.files import read_text, write_text
+from kernels_ref.ir.errors import KernelError, blamed
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Json, ProfileFile
 from perfsim._cli.output import remark, show, show_json
@@ -39,8 +40,6 @@ def triton(
     read_text(script)  # so that no output replaces it
     chip, results = options.chip(hardware, hardware, chip_sets), list[Result]()
     options.check_result_path(out)
-    check_writable(out)
-    out = out and str(Path(out).expanduser().absolute())  # the script may change the folder
     try:
         with capture(chip, values, cache, profile=profile, exact=exact) as results, _as_main(script, arguments or []):
             failure = _run(script)
@@ -57,13 +56,14 @@ def triton(
 
 @contextmanager
 def _as_main(script: str, arguments: list[str]) -> Iterator[None]:
-    argv, path = sys.argv, sys.path.copy()
+    argv, path, folder = sys.argv, sys.path.copy(), Path.cwd()
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).expanduser().resolve().parent))
     try:
         yield
     finally:
         sys.argv, sys.path[:] = argv, path
+        os.chdir(folder)
 
 
 def _run(script: str) -> str:
@@ -75,8 +75,16 @@ def _run(script: str) -> str:
     except AssertionError as error:
         return str(blamed(error, script))
     except Exception as error:
-        raise blamed(error, script) from None
+        found, root = blamed(error, script), _root(error)
+        # Triton gives the reason for a slip in an inner function only at the end of a chain of errors.
+        if isinstance(found, KernelError) and str(root) not in str(found):
+            found = KernelError(f"{found}\nIts cause is {type(root).__name__}: {root}")
+        raise found from None
     return ""
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
 
 
 def _report(results: list[Result], emit: bool, out: str | None, json: bool) -> None:

@@ -34,12 +34,14 @@ class Assembly:
         self._moves: list[Entry] = []
         self._messages: list[Entry] = []
         self._tables: dict[ir.Table, int] = {}
+        self._uneven: list[ir.Affine] = []
+        """Where each of a group's uneven loops and spans has its edges."""
 
         starts, values = [], []
         for tasks, section in zip(launch.groups, self.sections, strict=True):
             starts.append(len(self._instructions))
             self.peers.append({})
-            self._uneven: list[ir.Affine] = []
+            self._uneven.clear()
             self._section(section, tasks.program, 0)
             listed_at = ir.for_tasks(self._uneven, tasks.parameters)
             values.append(np.hstack([tasks.places.reshape(len(tasks), -1), tasks.trips, listed_at]))

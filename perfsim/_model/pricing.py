@@ -47,9 +47,11 @@ def price(sections: Iterable[Section], chip: Chip, constants: Constants, launch:
                     busy[unit] += cycles
             total, largest = sum(busy.values()), max(busy.values(), default=0)
             kept = (largest + exposed * (total - largest)) / total if total else 1.0
+            # Even a lone strand reads a product's operands while it multiplies.
+            in_turn = 1 - min(busy["matrix"], busy["scratchpad"]) / (total or 1)
             for step, part in zip(steps, serial, strict=True):
                 # An item that cannot keep the units busy leaves them to others for the rest of its time.
-                stall = part.stall + part.burst * max(0.0, 1 / launch.strands - kept)
+                stall = part.stall + part.burst * max(0.0, in_turn / launch.strands - kept)
                 scale = (part.burst * kept + stall) / (part.cycles or 1)
                 stages = {name: cycles * scale for name, cycles in part.stages.items()}
                 prices[step] = part._replace(burst=part.burst * kept, stall=stall, stages=stages)

@@ -138,17 +138,16 @@ def tables(result: Result) -> list[Table]:
 
 
 def _ranking(configs: Sequence[Mapping[str, Any]]) -> list[Table]:
-    """An autotuner's configs, in a column for each key that tells them apart."""
+    """An autotuner's configs, each named by the keys that tell them apart."""
     keys = [k for k in configs[0]["config"] if any(own["config"].get(k) != configs[0]["config"][k] for own in configs)]
-    rows, refused = [], []
+    rows, refused = list[list[str]](), []
     for own in configs:
         config = format_settings({key: own["config"].get(key) for key in keys})
         if "refusal" in own:
             refused.append(("refused", f"{config}: {own['refusal']}"))
             continue
-        verdict = (
-            "near tie" if own["near_tie"] else f"+{own['time_us'] / configs[0]['time_us'] - 1:.0%}" if rows else "best"
-        )
+        slower = own["time_us"] / configs[0]["time_us"] - 1
+        verdict = "best" if not rows else "near tie" if own["near_tie"] else f"+{slower:.0%}"
         limits = own["bound"], f"{own['programs_per_core']} ({own['occupancy_limit']})"
         rows.append([config, *limits, format_time(own["time_us"]), verdict, str(own["registers"]), str(own["spills"])])
     columns = ["autotuner's config", "bound by", "programs a core", "time", "", "regs", "spills"]

@@ -89,7 +89,7 @@ def _limiter(counts: Counts, played: Played, items: int, busy: dict[str, float],
     if largest == "handover":
         return "cache", f"handing tiles between the matrix and vector units takes {share:.0%} of a core's time."
     if largest == "vector":
-        return "vector", f"softmax and other vector work take {share:.0%} of a core's time."
+        return "vector", f"vector work, as of a softmax or of addresses, takes {share:.0%} of a core's time."
     what = "reading operands from the scratchpad takes" if largest == "scratchpad" else "matrix products take"
     clock = f", at a clock of {played.clock / 1e6:,.0f} MHz" if played.clock < 0.97 * chip.clock else ""
     return "matrix", f"{what} {share:.0%} of a core's time{clock}."

@@ -1,4 +1,4 @@
-"""From a Triton launch and its timing to a result. It has no problem behind it, so its floor is that of its own work."""
+"""From a Triton launch and its timing to a result. With no problem behind it, its floor is that of its own work."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """Programs written straight in the IR, with no front end: it is not only for attention."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -24,10 +25,10 @@ def span(stop, size=None, loop=None, first=0):
     return Span(Affine(first), Affine(stop), size or stop, loop)
 
 
-def run(program, parameters, task, coordinates, chip=None):
+def run(program, parameters, task, coordinates, chip=None, **options):
     """The counts, the cycles, and the bytes that reach DRAM."""
     chip, groups = toy(chip), [ir.Tasks(program, np.array(parameters, np.int64))]
-    launch = ir.Launch("bare", groups, np.array(task), np.array(coordinates), cores=4)
+    launch = ir.Launch("bare", groups, np.array(task), np.array(coordinates, np.int32), cores=4, **options)
     counts = ir.count(launch, chip=chip)
     (played,) = play(Recording([launch], [counts], chip), Conditions(chip, {})).launches
     return counts, round(played.seconds * 1e9, 6), {name: reach[-1] for name, reach in played.reads.items()}
@@ -73,6 +74,36 @@ def test_a_gather_gives_the_rows_of_its_table_and_fetches_each_once():
     values = np.arange(50 * 32.0).reshape(50, 32)
     tile = Memory(lambda _: Contents(values)).load(access, Where([], [1], [2]))
     np.testing.assert_array_equal(tile, values[indices[48:56]])
+
+
+def test_an_inner_loop_and_its_tiles_may_be_uneven():
+    x = buffer("x", 64, 16)
+    visits, heights = [0, 3, 3, 4], [0, 1, 9, 11, 15]
+    rows = Span(Affine(), Affine(15), 8, 1, Affine(len(visits)))
+    inner = Loop(Affine(4), (Load(Access(x, rows, span(16))), Vector("alu", 640)), 0, Affine(0))
+    program = Program(Loop(Affine(3), (inner, Vector("alu", 64))))
+    counts, cycles, dram = run(program, [[]], [0], [[]], edges=np.array(visits + heights))
+    assert counts.read == dram == {"x": 15 * 64}
+    assert cycles == 15 + 4 * (100 + 10) + 3
+
+
+@pytest.mark.parametrize(("strands", "cycles"), [(np.inf, 64), (2, 64), (1, 96), (0.5, 192)])
+def test_few_strands_cannot_keep_the_units_busy(strands, cycles):
+    program = Program(Loop(Affine(1), (Matmul((32, 32, 32), "fp32"), Vector("alu", 32 * 64))))
+    assert run(program, [[]], [0], [[]], {"exposed": 0}, overlap=True, strands=strands)[1] == cycles
+
+
+def test_a_spill_crosses_the_port_and_is_no_traffic():
+    counts, cycles, _ = run(Program(Vector("alu", 64), ir.Spill(640)), [[]], [0], [[]])
+    assert (cycles, counts.read, counts.written) == (1 + 10, {}, {})
+
+
+def test_aliases_are_counted_apart_and_cached_together():
+    first = buffer("first", 8, 16)
+    second = dataclasses.replace(first, name="second", alias_of="first")
+    program = Program(*(Load(Access(own, span(8), span(16))) for own in (first, second)))
+    counts, _, dram = run(program, [[]], [0], [[]], L2)
+    assert (counts.read, dram) == ({"first": 512, "second": 512}, {"first": 512, "second": 0})
 
 
 def test_a_loop_stays_one_node_however_long_it_runs():

@@ -16,10 +16,19 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def lay_out(folder, page):
+    """Make a folder look like a clone to a page."""
+    if "examples/triton" in page.read_text():
+        pytest.importorskip("triton")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "notebooks").mkdir()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_every_command_and_program_runs(page, cli):
+def test_every_command_and_program_runs(page, cli, tmp_path):
     """A block whose first line names a file is saved as that. The `sh` blocks are the Makefile's, which CI runs."""
+    lay_out(tmp_path, page)
     for language, text in blocks(page):
         if named := re.match(r"# (\w+\.\w+)\n", text):
             Path(named[1]).write_text(text)
@@ -57,7 +66,8 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     from nbclient import NotebookClient
 
     monkeypatch.delenv("MPLBACKEND")
+    lay_out(tmp_path, path)
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
     kinds = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"image/png", "text/html"} <= kinds

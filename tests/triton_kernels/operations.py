@@ -31,10 +31,13 @@ def case(*chips, tolerance=1e-5, floats_steer=False):
     return register
 
 
-def run(name):
+def launch(name):
     torch.manual_seed(0)
-    pairs = CASES[name].launch()
-    return {label: (comparable(got), comparable(want)) for label, (got, want) in pairs.items()}
+    return CASES[name].launch()
+
+
+def run(name):
+    return {label: (comparable(got), comparable(want)) for label, (got, want) in launch(name).items()}
 
 
 def comparable(tensor):

@@ -264,10 +264,10 @@ def _fill_gaps(interpreter):
     from triton.language.extra import libdevice
 
     @_around(interpreter, "_patch_lang_tensor")
-    def index_by_item(original, tensor, scope):
+    def index_by_item(original, tensor, *scope):  # Triton 3.4 has no scope
         """NumPy 2.4 no longer takes int() of an array of one element."""
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+        original(tensor, *scope)
+        (scope[0].set_attr if scope else setattr)(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def elementwise(function, first, *others):
         data = function(first.handle.data, *(other.handle.data for other in others))

@@ -168,4 +168,8 @@ def launch(path, seed):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.kernel[Writer(seed).grid](x, y, table, *outputs.values(), n, 5, pitch)
-    return {name: tensor.numpy() for name, tensor in outputs.items()}
+    return outputs
+
+
+def run(path, seed):
+    return {name: tensor.numpy() for name, tensor in launch(path, seed).items()}

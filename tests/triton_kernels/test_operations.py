@@ -9,7 +9,7 @@ import perfsim
 pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
 
-from triton_kernels.operations import CASES, run  # noqa: E402
+from triton_kernels.operations import CASES, launch, run  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -38,16 +38,16 @@ def test_the_oracle_gives_pytorchs_output(name):
 
 
 def test_the_oracle_counts_as_one_would_on_paper():
-    _, (launch,) = oracle.ask(run, "persistent_matmul_of_bf16")
+    _, (count,) = oracle.ask(run, "persistent_matmul_of_bf16")
     tiles = 3 * 5 * 7  # of each operand: 16 rows of one sector
     sizes = {("A", "read"): tiles * 16 * 32, ("B", "read"): tiles * 16 * 32, ("C", "write"): 48 * 80 * 4}
-    assert launch.moved == {(level, *key): size for key, size in sizes.items() for level in ("requested", "sectors")}
-    assert launch.flops == 2 * 48 * 80 * 112
+    assert count.moved == {(level, *key): size for key, size in sizes.items() for level in ("requested", "sectors")}
+    assert count.flops == 2 * 48 * 80 * 112
 
-    _, (_, launch) = oracle.ask(run, "negative_zero_and_wide_strides")
-    assert launch.moved["requested", "A", "read"] == launch.moved["requested", "B", "read"] == 45 * 4
-    assert launch.moved["sectors", "A", "read"] == (5 + 2) * 32  # floats 60 down to 29, then 28 down to 16
-    assert launch.moved["sectors", "B", "read"] == 2 * 32  # one float, for each of two programs
+    _, (_, count) = oracle.ask(run, "negative_zero_and_wide_strides")
+    assert count.moved["requested", "A", "read"] == count.moved["requested", "B", "read"] == 45 * 4
+    assert count.moved["sectors", "A", "read"] == (5 + 2) * 32  # floats 60 down to 29, then 28 down to 16
+    assert count.moved["sectors", "B", "read"] == 2 * 32  # one float, for each of two programs
 
 
 @pytest.mark.parametrize(("name", "chip"), RUNS)
@@ -61,5 +61,5 @@ def test_outputs_and_counts(name, chip):
 @pytest.mark.parametrize(("name", "chip"), [(name, chip) for name, chip in RUNS if not CASES[name].floats_steer])
 def test_counts_need_no_values(name, chip):
     with perfsim.capture(chip, values=False) as launches:
-        run(name)
+        launch(name)
     oracle.assert_same_counts(launches, oracle.ask(run, name)[1])

@@ -9,7 +9,7 @@ import perfsim
 pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-from triton_kernels.random_kernels import Writer, launch
+from triton_kernels.random_kernels import Writer, launch, run
 
 pytestmark = pytest.mark.slow
 
@@ -24,10 +24,10 @@ def test_a_random_kernel(seed, tmp_path):
     path = tmp_path / "random_kernel.py"
     path.write_text(Writer(seed).source())
     print(path.read_text())  # shown if the test fails
-    expected, counts = oracle.ask(launch, path, seed)
+    expected, counts = oracle.ask(run, path, seed)
 
     with perfsim.capture("h100") as launches:
-        outputs = launch(path, seed)
+        outputs = run(path, seed)
     for name, output in outputs.items():
         np.testing.assert_allclose(output, expected[name], rtol=1e-3, atol=1e-3, equal_nan=False, err_msg=name)
     oracle.assert_same_counts(launches, counts)

@@ -57,6 +57,7 @@ class TritonCall:
         loops = {loop: self.trace.runs[loop.blocks[0]] for loop in binary.mixes if loop}
         sizes = {loop: sum(binary.mixes[loop][kind] for kind in (VECTOR, SPECIAL, OTHER)) for loop in loops}
         main = max(loops, key=lambda loop: loops[loop] * sizes[loop], default=None)
+        stages = [loop.stages for loop in self.launches[0].groups[0].program.loops[1:]]
         return {
             "target": target_of(self.chip).target,
             "grid": self.grid,
@@ -65,9 +66,7 @@ class TritonCall:
             "spills": binary.spills,
             "programs_per_core": resident,
             "occupancy_limit": limit,
-            "pipeline_depth": max(
-                loop.stages * bool(n) for n, loop in enumerate(self.launches[0].groups[0].program.loops)
-            ),
+            "pipeline_depth": max(stages, default=0),
             "instruction": "+".join(sorted({binary.dot(op).instruction for op in self.dots})) or None,
             "loop_instructions": sizes[main] if main else None,
         }

@@ -26,7 +26,7 @@ class Trial:
 
 
 class Listener(Protocol):
-    """The first two return the seconds that a call takes. `uncounted` are PyTorch's operations since the last launch."""
+    """The first two return a call's seconds. `uncounted` are PyTorch's operations since the last launch."""
 
     def tried(self, call: "TritonCall", trial: Trial) -> float: ...
     def launched(self, call: "TritonCall", trials: Sequence[Trial], uncounted: Counter[str]) -> float: ...

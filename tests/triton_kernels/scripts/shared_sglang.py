@@ -1,6 +1,6 @@
 """SGLang's decode and extend, called by `sglang_calls.py` from the folder given."""
 
-import importlib.util
+import importlib.metadata
 import inspect
 import sys
 import types
@@ -13,7 +13,7 @@ sys.path.append(sys.argv[1])
 import sglang_calls
 
 # SGLang's parent packages import a whole server, so empty ones stand in for them.
-site = Path(importlib.util.find_spec("sglang").origin).parents[1]
+site = Path(importlib.metadata.distribution("sglang").locate_file(""))
 for name in ("sglang", "sglang.srt", "sglang.srt.utils", "sglang.srt.layers", "sglang.srt.layers.attention"):
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [str(site.joinpath(*name.split(".")))]

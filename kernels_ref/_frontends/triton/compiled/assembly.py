@@ -2,21 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
 from kernels_ref._frontends.triton.ttir.tree import ACCESSES, DOT, LOOPS, Block, Op
 
-# Of a thread's instructions: those of the vector unit, of its special function unit, and those that only take a turn to
+# Of a thread's instructions: those of the matrix, vector and special function units, and those that only take a turn to
 # issue. Then the bytes that it spills or fetches back, and those that it loads and stores.
-VECTOR, SPECIAL, OTHER, SPILLED, MOVED = "vector", "special", "other", "spilled", "moved"
+MATRIX, VECTOR, SPECIAL, OTHER, SPILLED, MOVED = "matrix", "vector", "special", "other", "spilled", "moved"
 Mix = Counter[str]
 SourceLine = tuple[str, int]
 
 # The first that fits an instruction applies. NVIDIA's names are in capitals.
 _KINDS = {
-    r"\w*MMA|NOP|v_s?mfma": "",
+    r"NOP": "",
+    r"\w*MMA|v_s?mfma": MATRIX,
     r"MUFU|v_(exp|log|rcp|rsq|sqrt|sin|cos)_": SPECIAL,
     r"LDL|STL|scratch_": SPILLED,
     r"LDG(?!DEP)|STG|RED|ATOMG|(global|buffer|flat)_(load|store|atomic)": MOVED,
@@ -62,12 +63,19 @@ class Assembly:
                 mix, left = self._mix(left.intersection(span)), left.difference(span)
                 times = _unrolled(loop, mix, threads)
                 found[loop] = Counter({kind: amount // times for kind, amount in mix.items()})
-        return found | {None: self._mix(left)}
+        return found | {None: self._mix(left) - self._peeled(found, left)}
+
+    def _peeled(self, loops: dict[Op | None, Mix], outside: set[int]) -> Mix:
+        """The last iterations, where the pipeliner has written them out behind their loops. Their dots show it."""
+        dots = {loop: [op for op in own_ops(loop.blocks[-1]) if op.name == DOT] for loop in loops if loop}
+        each = sum((loops[loop] for loop in dots if dots[loop]), Counter[str]())
+        lines = _lines(op for own in dots.values() for op in own)
+        copies = self._mix({n for n in outside if self._code[n].source in lines})[MATRIX] // max(1, each[MATRIX])
+        return Counter({kind: copies * amount for kind, amount in each.items()})
 
     def _match(self, loop: Op, spans: list[range]) -> range | None:
         """The first of the innermost loops in the machine code that have about as many of a loop's lines as any."""
-        ops = [op for block in loop.blocks for op in own_ops(block) if op.location]
-        lines = {(PurePath(op.location[0].file).name, op.location[0].line) for op in ops}
+        lines = _lines(op for block in loop.blocks for op in own_ops(block))
         shares = {span: len(lines & {self._code[n].source for n in span}) / max(1, len(lines)) for span in spans}
         best = max([0.5, *shares.values()])
         fitting = [span for span, share in shares.items() if share >= 0.75 * best]
@@ -91,6 +99,10 @@ def own_ops(block: Block) -> Iterator[Op]:
         yield op
         for inner in op.blocks if op.name == "scf.if" else ():
             yield from own_ops(inner)
+
+
+def _lines(ops: Iterable[Op]) -> set[SourceLine]:
+    return {(PurePath(op.location[0].file).name, op.location[0].line) for op in ops if op.location}
 
 
 def _inside_out(block: Block) -> Iterator[Op]:

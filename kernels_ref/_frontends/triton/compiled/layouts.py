@@ -28,11 +28,13 @@ class Layouts:
         aliases = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", ttgir, re.MULTILINE))
         self.dots: dict[Location, Dot] = {}
         self.buffers: dict[Location, int] = {}
+        # With no copies straight to the scratchpad, a tile waits in registers, which are one more buffer.
+        in_registers = not re.search(r"async_\w*copy|load_to_local", ttgir)
         for line in _walk(functions(ttgir)):
             if dot := _DOT.search(line.text):
                 self.dots.setdefault(line.location, _dot(aliases.get(dot[2], ""), "memdesc" in dot[1]))
             elif buffers := _BUFFERS.search(line.text):
-                self.buffers[line.location] = int(buffers[1])
+                self.buffers[line.location] = int(buffers[1]) + in_registers
 
 
 def _dot(layout: str, left_in_scratchpad: bool) -> Dot:

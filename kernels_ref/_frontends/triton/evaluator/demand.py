@@ -44,10 +44,10 @@ class Flow:
         while True:
             values = self.steering | self.behind(var for op in chosen for var in op.operands)
             reads = [op for op in self.accesses if values.intersection(op.results)]
-            more = {op for op in self.writes if op not in chosen and any(overlap(op, read) for read in reads)}
-            if not (more := more | {op for op in reads if op.name not in LOADS} - chosen):
+            seen = {op for op in self.writes if op in reads or any(overlap(op, read) for read in reads)}
+            if seen <= chosen:
                 return {*values, *chosen}
-            chosen |= more
+            chosen |= seen
 
     def steps(self, loop: Op, wanted: Wanted) -> dict[Var, list[tuple[Var, int]]] | None:
         """For each wanted value that a `for` loop carries: the invariants that an iteration adds, and their factors.
@@ -55,20 +55,21 @@ class Flow:
         None if it carries any other, or writes. Only without those can all its iterations be run at once.
         """
         (body,) = loop.blocks
-        inside = {*body.arguments, *(var for op in body.walk() for var in op.results)}
         if any(op in wanted for op in body.walk()):
             return None
-        found: dict[Var, list[tuple[Var, int]]] = {}
+        inside = {*body.arguments, *(var for op in body.walk() for var in op.results)}
+        found: dict[Var, list[tuple[Var, int]]] = {var: [] for var in body.arguments[1:] if var in wanted}
         for carried, var in zip(body.arguments[1:], body.yields, strict=True):
-            while carried in wanted and found.setdefault(carried, []) is not None and var is not carried:
+            while carried in found and var is not carried:  # back from what is yielded, one addition at a time
                 op = self.makers.get(var)
                 if op is None or var not in inside or op.name not in ("arith.addi", "arith.subi", "tt.addptr"):
                     return None
-                var, step = op.operands[:: -1 if op.name == "arith.addi" and op.operands[1] in inside else 1]
+                var, step = op.operands
+                if op.name == "arith.addi" and step in inside:
+                    var, step = step, var
                 if step in inside or step.type.own.bits == 1:
                     return None
-                factor = {"arith.addi": 1, "arith.subi": -1}.get(op.name, op.type.number.size)
-                found[carried].append((step, factor))
+                found[carried].append((step, {"arith.addi": 1, "arith.subi": -1}.get(op.name, op.type.number.size)))
         return found
 
     @cached_property
@@ -99,8 +100,8 @@ def _sources(op: Op) -> Iterator[tuple[Var, list[Var]]]:
                 yield from ((result, [var]), (var, pair))
         case "scf.while", [test, body]:
             yield from ((var, pair) for var, *pair in zip(test.arguments, op.operands, body.yields, strict=True))
-            for result, var, passed in zip(op.results, body.arguments, test.yields[1:], strict=True):
-                yield from ((result, [passed]), (var, [passed]))
+            for result, var, own in zip(op.results, body.arguments, test.yields[1:], strict=True):
+                yield from ((result, [own]), (var, [own]))
         case _:
             used = [var for block in op.blocks for own in block.walk() for var in own.operands]
             passed = [var for block in op.blocks for var in _yields(block)]

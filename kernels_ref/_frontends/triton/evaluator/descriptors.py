@@ -7,12 +7,11 @@ from kernels_ref._frontends.triton.evaluator.values import Value, apply
 from kernels_ref._frontends.triton.ttir.tree import Op
 
 _ADDRESS, _PADS_WITH_NAN, _SHAPE = range(3)
+_PAD_NAN = "2"
 
 
 def describe(op: Op, address: Value, *sizes: Value) -> Value:
-    padding = Value.of(
-        np.array([int("nan" in op.text.lower().partition("padding")[2] or op.attribute("padding") == "2")])
-    )
+    padding = Value.of(np.array([op.attribute("padding") == _PAD_NAN], np.int64))
     return apply(lambda *fields: np.stack(np.broadcast_arrays(*fields), -1), address, padding, *sizes)
 
 

@@ -85,10 +85,5 @@ def _bound(
             fields += sizes
         for field in fields:
             number = waiting.pop(0).type.own
-            yield Value.of(
-                number.cast(
-                    np.array(
-                        [field] if number.is_float else [int(field) % 2**64], None if number.is_float else np.uint64
-                    )
-                )
-            )
+            exact = np.array([field]) if number.is_float else np.array([int(field) % 2**64], np.uint64)
+            yield Value.of(number.cast(exact))

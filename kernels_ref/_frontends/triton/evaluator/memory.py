@@ -81,7 +81,7 @@ class Memory:
         contents, places = self._contents(op, pointer, writing=True), offsets // number.size
         inside = np.flatnonzero((places >= 0) & (places < len(contents)))
         places, operands = places[inside], [own[inside].astype(number.stored) for own in operands]
-        if kind in ("umax", "umin") or (" : !tt.tensordesc" in op.text and "xui" in op.text):
+        if kind in ("umax", "umin") or "xui" in op.text:  # a descriptor has the sign in its type
             contents, operands = contents.view(f"u{number.size}"), [own.view(f"u{number.size}") for own in operands]
         if kind not in (*_UPDATES, "store", "exch", "cas"):
             raise op.slip(f"perfsim cannot run the atomic operation '{kind}'.")

@@ -62,7 +62,7 @@ def footprints(offsets: Value, mask: Value, tile: Type, lanes: int) -> Footprint
 def _rows(addends: list[Array], conditions: list[Array], tile: Type, shapes: int) -> tuple[Array, Array, Array]:
     """Each shape as rows of adjoining bytes: [shapes, rows] of their starts, the same of their masks, and their length.
 
-    A row lies along an axis of unit stride, if the mask cuts all rows alike and leaves no holes. Else it is one element.
+    A row lies along an axis of unit stride, if the mask cuts all rows alike with no holes. Else it is one element.
     """
     size, sides = tile.number.size, list(tile.shape)
     skipped, length = np.zeros(shapes, np.int64), np.full(shapes, size)
@@ -81,5 +81,5 @@ def _rows(addends: list[Array], conditions: list[Array], tile: Type, shapes: int
     def flat(data: Array) -> Array:
         return np.broadcast_to(data, (shapes, *sides)).reshape(shapes, -1)
 
-    on = flat(total(conditions) if conditions else np.True_) & (length > 0)[:, None]
+    on = flat(total(conditions) if conditions else np.array(True)) & (length > 0)[:, None]
     return flat(total(addends)) + skipped[:, None], on, length

@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 
@@ -19,13 +20,8 @@ _IDLE += " reset_max_memory_allocated reset_accumulated_memory_stats set_per_pro
 _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
 
 
-@contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    with ExitStack() as undo:
-        for name, value in attributes.items():
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield
+def replaced(owner: object, **attributes: Any) -> AbstractContextManager[Any]:
+    return mock.patch.multiple(owner, **attributes)
 
 
 def _giving(value: object) -> Callable[..., Any]:

@@ -147,18 +147,8 @@ def _read(kernel: Any, warp_size: int) -> Binary:
         text, counts = _disassembly(kernel), (r"REG:(\d+)", r"STACK:(\d+)")
     registers, spills = (int(re.findall(pattern, text)[0]) for pattern in counts)
     spills //= 1 if "amdgcn" in kernel.asm else 4  # NVIDIA gives bytes
-    asm, warps = kernel.asm, kernel.metadata.num_warps
-    return Binary(
-        kernel.name,
-        asm["ttir"],
-        asm["ttgir"],
-        text,
-        warps,
-        warps * warp_size,
-        kernel.metadata.shared,
-        registers,
-        spills,
-    )
+    warps, shared, forms = kernel.metadata.num_warps, kernel.metadata.shared, (kernel.asm["ttir"], kernel.asm["ttgir"])
+    return Binary(kernel.name, *forms, text, warps, warps * warp_size, shared, registers, spills)
 
 
 def _disassembly(kernel: Any) -> str:

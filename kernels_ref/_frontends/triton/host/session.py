@@ -115,10 +115,8 @@ def catching(chip: Chip, values: bool, listener: Listener) -> Iterator[None]:
         tuning(session.clock, session.trying),
         session.status.shown(),
     ):
-        hooks.jit_cache_hook, hooks.jit_post_compile_hook = (
-            session.compiling,
-            session.compiled,
-        )  # `driving` restores them
+        # `driving` restores these.
+        hooks.jit_cache_hook, hooks.jit_post_compile_hook = session.compiling, session.compiled
         try:
             yield
         finally:

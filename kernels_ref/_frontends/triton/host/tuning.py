@@ -25,13 +25,9 @@ def tuning(clock: Callable[[], float], trying: Trying) -> Iterator[None]:
         start = clock()
         call()
         time = 1e3 * (clock() - start) or math.nan
-        return (
-            [time] * len(quantiles)
-            if quantiles and quantiles[1:]
-            else [time]
-            if options.get("return_mode") == "all"
-            else time
-        )
+        if quantiles and len(quantiles) > 1:
+            return [time] * len(quantiles)
+        return [time] if options.get("return_mode") == "all" else time
 
     def own_run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if tuner not in seen:  # its choices are by shape alone, and may be kept on disk

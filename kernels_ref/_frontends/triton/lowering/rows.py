@@ -5,7 +5,7 @@ storage is cut into strips, and rows are numbered down one strip after another, 
 No sector has two numbers, so accesses overlap exactly where their sectors do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +83,7 @@ class Strips:
         self._origin = min(int(use.start[use.walk > 0].min()) for use in uses)
         aligned = ((use.start[use.walk > 0] - self._origin, use.offsets, use.starts, use.lengths) for use in uses)
         self.unit = int(np.gcd.reduce([np.gcd.reduce(own) for arrays in aligned for own in arrays]))
-        self._pitch = _pitch(*(np.concatenate(own) for own in zip(*(use[3:6] for use in uses), strict=True)), self.unit)
+        self._pitch = _pitch(uses, self.unit)
         self._height = (max(use.last for use in uses) - self._origin) // self._pitch + 1
         self.rows = self._height * self._pitch // self.unit
 
@@ -143,15 +143,16 @@ def _use(trace: Trace, stream: Stream) -> _Use:
     which, at = select(trace.shapes.edges, shapes := np.flatnonzero(times))
     starts, lengths = (column[at] for column in trace.shapes.columns)
     last = int(start[walk > 0].max() + offsets.max() + (starts + lengths).max())
-    return _Use(walk, start, offsets, starts, lengths, times[shapes][which], last)
+    return _Use(walk, start, offsets, starts, lengths, times[shapes][which].astype(np.int64), last)
 
 
-def _pitch(starts: Array, lengths: Array, weights: Array, unit: int) -> int:
+def _pitch(uses: Iterable[_Use], unit: int) -> int:
     """The commonest step from one run of a tile to the next, if strips leave fewer runs than there are without."""
+    starts, lengths, weights = np.concatenate([(use.starts, use.lengths, use.weights) for use in uses], axis=1)
     steps = np.append(0, np.diff(starts)) * (starts > 0)
     if not steps.any():
         return unit
     alike, samples = factorize(steps)
     pitch = int(steps[samples[np.bincount(alike, weights * (steps > 0)).argmax()]])
-    with_strips = weights @ ((steps != pitch) * np.minimum(lengths, pitch)) / unit
+    with_strips = weights @ ((steps != pitch) * np.minimum(lengths, pitch) / unit)
     return pitch if with_strips < weights.sum() else unit

@@ -44,7 +44,7 @@ class Traffic:
         def size(ranges: Ranges) -> int:
             return int((ranges[1] - ranges[0]).sum()) * strips.unit * SECTOR
 
-        first, earlier = str(self._buffers), []
+        first, earlier = str(self._buffers), list[Ranges]()
         for pointer, own in routes.items():
             touched = joined(*(route.touched for route in own.values()))
             self.distinct[pointer.name] += size(together := joined(touched, *earlier)) - sum(map(size, earlier))

@@ -14,7 +14,7 @@ from kernels_ref._frontends.triton.compiled.binary import Binary, target_of
 from kernels_ref._frontends.triton.compiled.layouts import Dot
 from kernels_ref._frontends.triton.evaluator import tiles
 from kernels_ref._frontends.triton.evaluator.elementwise import TRANSCENDENTAL, math_name
-from kernels_ref._frontends.triton.ttir.tree import CONTROL, DOT, Block, Op
+from kernels_ref._frontends.triton.ttir.tree import CONTROL, DOT, LOADS, Block, Op
 
 # One address and one mask serve a whole vector of elements.
 _INTEGER_SHARE = 1 / 8
@@ -42,8 +42,9 @@ class Costs:
 
     def __init__(self, binary: Binary, chip: Chip, runs: Mapping[Block, int]) -> None:
         self._binary, self._runs, target = binary, runs, target_of(chip)
-        # Where the vector unit is narrower than the issue slots, other instructions hide beside its own.
-        self._issue = min(1, chip.rate("alu").per_cycle / (target.schedulers * target.warp_size))
+        # The time to issue an instruction, and that of a special function, in those of a plain vector instruction.
+        alu = chip.rate("alu").per_cycle
+        self._issue, self._special = alu / (target.schedulers * target.warp_size), alu / chip.rate("exp").per_cycle
         self._scales: dict[Op, tuple[float, float, float]] = {}
         for loop, mix in binary.mixes.items():
             self._share(loop.blocks if loop else [binary.kernel], mix)
@@ -62,7 +63,9 @@ class Costs:
     def _share(self, blocks: list[Block], mix: Counter[str]) -> None:
         members = [member for block in blocks for member in self._members(block, 1.0)]
         weight, functions = (sum(self._weights(op)[n] * times for op, times in members) or 1 for n in (0, 1))
-        amounts = max(mix[VECTOR], (mix[VECTOR] + mix[OTHER]) * self._issue), mix[SPECIAL], mix[SPILLED]
+        # Other instructions issue while the vector unit works, so they count only where issuing takes longer.
+        issuing = (mix[VECTOR] + mix[SPECIAL] + mix[OTHER]) * self._issue
+        amounts = max(mix[VECTOR], issuing - mix[SPECIAL] * self._special), mix[SPECIAL], mix[SPILLED]
         vector, special, spilled = (amount * self._binary.threads for amount in amounts)
         self._scales |= {op: (vector / weight, special / functions, spilled / weight) for op, _ in members}
 
@@ -97,12 +100,12 @@ class Costs:
             max(own, warps * least) for own, warps, least in zip((rows, columns), dot.warps, dot.least, strict=True)
         )
         rereads = dot.warps[0] // (_WARPGROUP if dot.instruction == "wgmma" else 1)
-        staged = dot.left_in_scratchpad or any(op.operands[0] in own.results for own in self._loaded_beside(op))
+        staged = dot.left_in_scratchpad or self._loads_its_left(op)
         read = depth * number.size * (columns * rereads + rows * dot.warps[1] * staged)
         mode = {"mma": "mma", "mfma": "wide" * (dot.least[0] == 32)}.get(dot.instruction, "")
         return ir.Matmul((rows, columns, int(depth * cost)), format, mode, read)
 
-    def _loaded_beside(self, dot: Op) -> list[Op]:
-        """The loads in a dot's own block. An operand that comes from elsewhere waits in registers."""
-        blocks = [self._binary.kernel, *(own for op in self._binary.kernel.walk() for own in op.blocks)]
-        return [op for block in blocks if dot in block.ops for op in block.ops if "load" in op.name]
+    def _loads_its_left(self, dot: Op) -> bool:
+        """Whether a dot's own block loads its left operand. One that comes from elsewhere waits in registers."""
+        block = next(block for block in self._runs if dot in block.ops)
+        return any(dot.operands[0] in op.results for op in block.ops if op.name in LOADS)

@@ -37,7 +37,7 @@ class Number(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 1 if self.stored == bool else 8 * self.size
+        return 1 if self.stored.kind == "b" else 8 * self.size
 
     @property
     def held(self) -> type:
