@@ -30,7 +30,7 @@ def validate(
     jobs: Jobs = None,
     json: Json = False,
 ) -> None:
-    """Predict a table of cases, and compare with its timings."""
+    """Predict a table of cases, and compare with its timings and counters."""
     from perfsim._tools.calibration.validate import validate
 
     check_writable(out, plot)
@@ -114,17 +114,25 @@ def measure(
         str | None, Option(metavar="NAME", help="cuda, cuda:N or cpu; default: cuda if there is one")
     ] = None,
     repeats: Annotated[int, Option(metavar="N", help="Passes to take the median of")] = 5,
+    counters: Annotated[
+        bool, Option("--counters", help="Also DRAM bytes and the L2's hit rate, through Nsight Compute")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Time PyTorch's attention on the local device, for `validate` and `calibrate`."""
+    from perfsim._tools.calibration.counters import COUNTERS
     from perfsim._tools.calibration.measure import measure
 
     with progress_bar("Measuring") as progress:
-        settings = {"hardware": hardware, "kernel": kernel, "device": device}
+        settings: dict[str, Any] = {"hardware": hardware, "kernel": kernel, "device": device, "counters": counters}
         rows = measure(workload, out=out, vary=options.axes(vary), repeats=repeats, progress=progress, **settings)
     if json:
         show_json(rows)
         return
-    columns = ["batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "causal", "time_us", "error"]
+    columns = ["batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "causal", "time_us", *COUNTERS * counters]
+    # With counters, the table has no room for a reason.
+    columns += [] if counters else ["error"]
     table = Table([[format_value(row[column]) for column in columns] for row in rows], columns, 0)
-    show(table, f"Wrote {out}, for {rows[0]['kernel']} on {rows[0]['hardware']}. {rows[0]['note'] or ''}".strip())
+    faults = [f"Case {number}: {row['error']}" for number, row in enumerate(rows, 1) if counters and row["error"]]
+    ending = f"Wrote {out}, for {rows[0]['kernel']} on {rows[0]['hardware']}. {rows[0]['note'] or ''}"
+    show(table, "\n".join(faults), ending.strip())

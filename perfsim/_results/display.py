@@ -173,6 +173,7 @@ def _summary(r: Result) -> list[tuple[str, str]]:
         ),
         ("instructions", ", ".join(f"{count:,} {name}" for name, count in r.instructions.items())),
         ("busy", ", ".join(f"{name} {share:.0%}" for name, share in r.utilization.items())),
+        ("cache hits", _hits(r.hit_pct)),
         ("basis", f"{r.basis} ({r.basis_detail}){error}; {r.cache} cache, {r.timing} timing, {r.mode} mode"),
         ("shortcut", _shortcut(r.shortcut)),
         ("check", describe_check(r.check) if r.check else ""),
@@ -186,6 +187,13 @@ def _rate(r: Result) -> str:
     if r.triton_version:
         return f"{r.flops:,} FLOPs in dots, {rate}; the floor for those and for its distinct bytes is {floor}"
     return f"{r.tokens_per_s:,.0f} tokens/s, {rate}; the roofline floor is {floor}"
+
+
+def _hits(rates: Mapping[str, float | None]) -> str:
+    return ", ".join(
+        f"{cache} is not read" if rate is None else f"{cache} {rate:.1f}% of the bytes read"
+        for cache, rate in rates.items()
+    )
 
 
 def _shortcut(shortcut: Shortcut | None) -> str:

@@ -1,9 +1,10 @@
 """The result of a simulation. It saves as JSON and loads again."""
 
 import json
+from itertools import pairwise
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, computed_field, model_validator
 
 from hwspecs.support.errors import InputError, shown, unknown
 from hwspecs.support.files import FilePath, check_version, read_document, write_text
@@ -128,6 +129,24 @@ class Result(Model):
     timeline: Trace | None = None
     replay: Replay
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def hit_pct(self) -> dict[str, float | None]:
+        """For each cache, the share of the bytes read from it that it held. None if nothing was read from it."""
+        rates: dict[str, float | None] = {name: None for name in self.ceilings.bandwidth if name != "dram"}
+        # The order is that of the rows, since a tool may have sorted a saved file's keys.
+        caches = dict.fromkeys(row.level for row in self.traffic if row.level in rates)
+        for cache, behind in pairwise([*caches, "dram"]):
+            if asked := self.read_bytes(cache):
+                rates[cache] = 100 * max(0, asked - self.read_bytes(behind)) / asked
+        return rates
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_hit_pct(cls, data: Any) -> Any:
+        """It is saved for other readers, and follows from `traffic` here."""
+        return {key: value for key, value in data.items() if key != "hit_pct"} if isinstance(data, dict) else data
+
     @model_validator(mode="after")
     def _known_levels(self) -> Self:
         for level in {row.level for row in self.traffic} - set(self._levels()):
@@ -152,6 +171,7 @@ class Result(Model):
                 found[f"{level}_{way}"] = sum(sizes.values()) - sizes.get(WRITE_BACK, 0)
                 found |= {f"{level}_{way}_{tensor}": size for tensor, size in sizes.items()}
             found[f"{level}_bytes"] = found[f"{level}_read"] + found[f"{level}_write"]
+        found |= {f"{cache}_hit_pct": rate for cache, rate in self.hit_pct.items() if rate is not None}
         tables = {"": self.plan, "instructions_": self.instructions, "check_": self.check, "model_": self.model}
         tables["shortcut_"] = dict(self.shortcut or {})
         for prefix, table in tables.items():

@@ -16,15 +16,16 @@ from hwspecs.support.files import FilePath, beside
 from kernels_ref.interface import load_kernel
 from kernels_ref.problems.workload import RELATIVE_LENGTHS, Workload
 from perfsim._request.case import Settings, read_case
+from perfsim._tools.calibration.counters import COUNTERS, HIT_RATE, read_counter
 from perfsim._tools.explore.caveats import COLUMNS
 from perfsim._tools.tables import Row, Sheet, parse_settings, plain_number, read_sheet
 
 EXAMPLE = Path(__file__).with_name("example.csv")
-PREDICTED = ("predicted_us", "floor_us", "error_pct", "error")
+PREDICTED = ("predicted_us", "floor_us", "error_pct", "error", *(f"predicted_{name}" for name in COUNTERS))
 RESTS_ON = tuple(f"predicted_{name}" for name in COLUMNS)
 
 _FIELDS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
-_KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *PREDICTED, *RESTS_ON)
+_KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *COUNTERS, *PREDICTED, *RESTS_ON)
 _DECIMAL = ("time_us", "scale", "softcap")
 _TEXT = ("dtype", "kv_dtype", "layout", "cache", "timing", "model")
 _TOTALS = re.compile(r"(grand |sub-?)?totals?:?|(sum|mean|average|median):?", re.IGNORECASE)
@@ -32,7 +33,7 @@ _TOTALS = re.compile(r"(grand |sub-?)?totals?:?|(sum|mean|average|median):?", re
 
 @dataclass(frozen=True)
 class Measured:
-    """One row. `fault` says why it cannot be used; `time_us` is None if it was not measured."""
+    """One row. `fault` says why it cannot be used; `time_us` and each counter are None if not measured."""
 
     where: str
     cells: dict[str, str]
@@ -43,11 +44,19 @@ class Measured:
     config: dict[str, str]
     time_us: float | None
     fault: str
+    dram_read_bytes: float | None = None
+    dram_write_bytes: float | None = None
+    l2_hit_pct: float | None = None
+
+    @property
+    def counters(self) -> dict[str, float]:
+        """Those that were measured."""
+        return {name: value for name in COUNTERS if (value := getattr(self, name)) is not None}
 
     def former_defaults(self) -> dict[str, Any]:
         """The config keys that a measured row leaves out, and whose default has been corrected."""
         kernel = load_kernel(self.kernel)
-        if self.time_us is None or kernel.former_defaults is None:
+        if (self.time_us is None and not self.counters) or kernel.former_defaults is None:
             return {}
         problem, chip = kernel.pose(read_case(kernel, self.workload).fields()), load_chip(self.hardware or kernel.home)
         former = kernel.former_defaults(problem, kernel.configure(self.config), chip)
@@ -79,7 +88,7 @@ def read_cases(tables: Tables, kernel: str | None = None, hardware: str | None =
         if "kernel" not in sheet.columns and kernel is None:
             raise InputError(f"{path} has no 'kernel' column. Add one, or give --kernel.")
         columns |= dict.fromkeys(column for column in sheet.columns if column not in (*PREDICTED, *RESTS_ON))
-        mark = sheet.decimal_mark(_DECIMAL)
+        mark = sheet.decimal_mark((*_DECIMAL, HIT_RATE))
         rows += [_case(Path(path), row, sheet, mark, kernel, hardware) for row in sheet.rows]
     spellings: dict[str, str] = {}
     return Cases(list(columns), [replace(row, suite=spellings.setdefault(_suite_key(row), row.suite)) for row in rows])
@@ -108,6 +117,13 @@ def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, har
                 cells[name] = plain_number(cells[name], mark, sheet.delimiter, whole=name not in _DECIMAL)
             except InputError as error:
                 faults.append(f"{name}: {error}")
+    counters = {}
+    for name in filter(cells.get, COUNTERS):
+        try:
+            counters[name] = read_counter(name, cells[name], mark, sheet.delimiter)
+            cells[name] = f"{counters[name]:.15g}"
+        except InputError as error:
+            faults.append(str(error))
     config, time = {}, None
     try:
         config = parse_settings([cells.get("config", "")], "config")
@@ -128,7 +144,8 @@ def _case(path: Path, row: Row, sheet: Sheet, mark: str, kernel: str | None, har
         beside(path, kernel),
         hardware and beside(path, hardware),
     )
-    return Measured(where, cells, suite, kernel, hardware, workload, config, time, faults[0] if faults else "")
+    fault = faults[0] if faults else ""
+    return Measured(where, cells, suite, kernel, hardware, workload, config, time, fault, **counters)
 
 
 def _label(name: str) -> str:

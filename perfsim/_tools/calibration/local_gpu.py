@@ -22,6 +22,10 @@ class LocalGpu:
         self._rocm, self._words = bool(torch.version.hip), _words(self.card.name)
 
     @property
+    def is_nvidia(self) -> bool:
+        return not self._rocm
+
+    @property
     def kernel(self) -> str:
         """The built-in kernel that stands for PyTorch's flash back end."""
         return "flash" if self._rocm else "fa2"

@@ -1,6 +1,5 @@
 """Timing PyTorch's attention on the local device, as a table that `validate` and `calibrate` read."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -15,8 +14,11 @@ from kernels_ref.problems.problem import refuse_fields
 from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields
 from perfsim._pipeline import Progress
 from perfsim._request.case import read_case
+from perfsim._tools.calibration.counters import COUNTERS
 from perfsim._tools.calibration.local_chip import write_local_chip
 from perfsim._tools.calibration.local_gpu import LocalGpu
+from perfsim._tools.calibration.nsight import Nsight
+from perfsim._tools.calibration.torch_call import TYPES, attention_call
 from perfsim._tools.explore.grid import Grid, Vary
 from perfsim._tools.tables import csv_text
 
@@ -24,9 +26,7 @@ _COLUMNS = (
     *("suite", "hardware", "kernel", "batch", "heads_q", "heads_kv", "seq_q", "seq_kv", "head_dim", "head_dim_v"),
     *("dtype", "kv_dtype", "causal", "timing", "cache", "time_us", "device", "error", "note"),
 )
-_TYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PASS_S = 0.02
-_MOST_CPU_ELEMENTS = 2**30
 
 
 @one_command()
@@ -39,12 +39,14 @@ def measure(
     kernel: str | None = None,
     device: str | None = None,
     repeats: int = 5,
+    counters: bool = False,
     progress: Progress | None = None,
 ) -> list[dict[str, Any]]:
     """Time scaled_dot_product_attention over a grid (default: some decode and prefill shapes), and write `out`.
 
     `hardware` and `kernel` are what the table says was timed. A device that is no built-in chip gets a
     starting chip file beside the table. The column `note` says what to know before relying on the rows.
+    `counters` adds each call's DRAM bytes and L2 hit rate, through Nsight Compute. That has never run on a GPU.
     """
     try:
         import torch
@@ -64,9 +66,11 @@ def measure(
     gpu = LocalGpu(torch, device) if on_gpu else None
     kernel, name = kernel or (gpu.kernel if gpu else "flash"), gpu.card.name if gpu else "cpu"
     shapes = _shapes(kernel, {"dtype": "bf16" if on_gpu else "fp32"} | given_fields(workload), vary, on_gpu)
+    nsight = Nsight.tried_on(gpu) if counters else None
     hardware, notes = _hardware(torch, gpu, hardware, Path(out))
     note = " ".join([*(gpu.kernel_notes() if gpu else ()), *notes]) or None
 
+    columns, steps = ((*_COLUMNS, *COUNTERS), 2 * len(shapes)) if nsight else (_COLUMNS, len(shapes))
     rows: list[dict[str, Any]] = []
     try:
         for shape in shapes:
@@ -76,12 +80,22 @@ def measure(
                 row["time_us"] = round(1e6 * _seconds(torch, shape, device, repeats), 3)
             except (RuntimeError, Refusal) as error:  # out of memory, or a shape that the kernel does not take
                 row["error"] = str(error).strip().partition("\n")[0]
-            rows.append({column: row.get(column) for column in _COLUMNS})
+            rows.append({column: row.get(column) for column in columns})
             if progress:
-                progress(len(rows), len(shapes))
+                progress(len(rows), steps)
+        if nsight:
+            write_text(out, csv_text(columns, rows))  # the times are safe even if profiling gets us killed
+            torch.cuda.empty_cache()  # the profiled process needs the memory
+            for step, (shape, row) in enumerate(zip(shapes, rows, strict=True), len(rows) + 1):
+                try:
+                    row |= {} if row["error"] else nsight.count(shape, row["cache"])
+                except InputError as error:
+                    row["error"] = f"No counters. {error}"
+                if progress:
+                    progress(step, steps)
     finally:  # an interrupt keeps what was measured
         if rows:
-            write_text(out, csv_text(_COLUMNS, rows))
+            write_text(out, csv_text(columns, rows))
     return rows
 
 
@@ -129,37 +143,25 @@ def _shapes(kernel: str, fields: dict[str, Any], vary: Vary | None, on_gpu: bool
             refuse_fields(shape, ("window", "softcap", "page_size", "latent", "shared_prefix", "kv_append"), "measure")
             if not all(isinstance(n, int) and n for n in (shape.seq_q, shape.seq_kv)):
                 raise Refusal("measure takes one length above 0 for each of seq_q and seq_kv. Use --vary for several.")
-            if shape.dtype != shape.kv_dtype or shape.dtype not in _TYPES:
-                raise Refusal(f"measure needs dtype and kv_dtype equal, and one of {', '.join(_TYPES)}.")
+            if shape.dtype != shape.kv_dtype or shape.dtype not in TYPES:
+                raise Refusal(f"measure needs dtype and kv_dtype equal, and one of {', '.join(TYPES)}.")
             shapes.append(shape)
     return shapes
 
 
 def _seconds(torch: Any, w: Workload, device: str, repeats: int) -> float:
     """The median over passes of back-to-back calls."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.nn.attention.bias import causal_lower_right
-
-    queries, keys = w.queries[0], w.keys_each[0]
-    sizes = [(w.heads_q, queries, w.head_dim), (w.heads_kv, keys, w.head_dim), (w.heads_kv, keys, w.head_dim_v)]
-    if device == "cpu" and w.batch * sum(map(math.prod, sizes)) > _MOST_CPU_ELEMENTS:
-        raise Refusal(f"Its arrays exceed the limit of {_MOST_CPU_ELEMENTS:,} elements on a CPU.")
-    q, k, v = (torch.randn(w.batch, *size, device=device, dtype=getattr(torch, _TYPES[w.dtype])) for size in sizes)
-    options: dict[str, Any] = {"enable_gqa": w.group > 1, "scale": w.scale}
-    if w.causal and queries > 1:  # PyTorch's own flag aligns the mask top left
-        options |= {"is_causal": True} if queries == keys else {"attn_mask": causal_lower_right(queries, keys)}
     wait: Callable[[], None] = (lambda: None) if device == "cpu" else lambda: torch.cuda.synchronize(device)
 
-    def run(calls: int) -> float:
+    def run(call: Callable[[], object], calls: int) -> float:
         wait()
         start = time.perf_counter()
         for _ in range(calls):
-            torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+            call()
         wait()
         return (time.perf_counter() - start) / calls
 
-    backends = [SDPBackend.FLASH_ATTENTION, *([SDPBackend.MATH] if device == "cpu" else [])]
-    with torch.inference_mode(), sdpa_kernel(backends):
-        run(1)
-        calls = max(1, int(_PASS_S / run(2)))
-        return statistics.median(run(calls) for _ in range(repeats))
+    with attention_call(torch, w, device) as call:
+        run(call, 1)
+        calls = max(1, int(_PASS_S / run(call, 2)))
+        return statistics.median(run(call, calls) for _ in range(repeats))

@@ -1,5 +1,6 @@
 """Predicting a table of cases, and measuring how far off the predictions are."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,12 +15,21 @@ from perfsim._pipeline import Progress, simulate
 from perfsim._profiles.profile import ProfileLike, sendable
 from perfsim._results.display import Table, format_settings, format_time
 from perfsim._tools.calibration.cases import PREDICTED, RESTS_ON, Measured, Tables, read_cases
+from perfsim._tools.calibration.counter_errors import CounterError, Reading, counter_errors, counter_tables
+from perfsim._tools.calibration.counters import predicted_counters
 from perfsim._tools.explore.caveats import Caveats, label
 from perfsim._tools.tables import csv_text
 from perfsim._tools.workers import each
 
 _WORST_ROWS = 5
 _HEADINGS = ("case", "measured", "predicted", "error", "basis")
+_ERRORS = {
+    "mean %": "mean_pct",
+    "median %": "median_pct",
+    "90th %": "p90_pct",
+    "worst %": "worst_pct",
+    "roofline mean %": "roofline_mean_pct",
+}
 
 
 class Prediction(NamedTuple):
@@ -28,6 +38,18 @@ class Prediction(NamedTuple):
     floor_us: float | None
     error: str = ""
     caveats: Caveats = Caveats()
+    predicted_dram_read_bytes: float | None = None
+    predicted_dram_write_bytes: float | None = None
+    predicted_l2_hit_pct: float | None = None
+
+    @property
+    def readings(self) -> list[Reading]:
+        """The counters that the row carries, if it could be predicted."""
+        return [
+            Reading(self.case.suite, name, measured, getattr(self, f"predicted_{name}"))
+            for name, measured in self.case.counters.items()
+            if not self.error
+        ]
 
     @property
     def error_pct(self) -> float | None:
@@ -46,6 +68,7 @@ class SuiteError:
     median_pct: float
     p90_pct: float
     roofline_mean_pct: float
+    worst_pct: float = math.nan
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +81,7 @@ class Validation:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """The input's cells, then predicted_us, floor_us, error_pct and error, then what the prediction rests on."""
+        """The input's cells, then the predicted time with its error, the predicted counters, and what they rest on."""
         return [
             {name: p.case.cells.get(name, "") for name in self.columns}
             | {name: getattr(p, name) for name in PREDICTED}
@@ -71,6 +94,11 @@ class Validation:
         return summarize(self.predictions)
 
     @property
+    def counters(self) -> list[CounterError]:
+        """The errors of each counter that a suite carries, whether or not its rows have times."""
+        return counter_errors(reading for p in self.predictions for reading in p.readings)
+
+    @property
     def worst(self) -> list[Prediction]:
         compared = [p for p in self.predictions if p.error_pct is not None]
         return sorted(compared, key=lambda p: -abs(p.error_pct or 0))[:_WORST_ROWS]
@@ -79,17 +107,18 @@ class Validation:
         write_text(path, csv_text([*self.columns, *PREDICTED, *RESTS_ON], self.rows))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema": 1, "suites": [asdict(suite) for suite in self.suites], "rows": self.rows}
+        suites, counters = [asdict(suite) for suite in self.suites], [asdict(own) for own in self.counters]
+        return {"schema": 1, "suites": suites, "counters": counters, "rows": self.rows}
 
     def tables(self) -> list[Table]:
         found = []
         if suites := self.suites:
-            rows = [[s.suite, f"{s.rows:,}", *(f"{x:.1f}" for x in list(asdict(s).values())[2:])] for s in suites]
-            found.append(Table(rows, ["suite", "rows", "mean %", "median %", "90th %", "roofline mean %"]))
+            rows = [[s.suite, f"{s.rows:,}", *(f"{getattr(s, key):.1f}" for key in _ERRORS.values())] for s in suites]
+            found.append(Table(rows, ["suite", "rows", *_ERRORS]))
             found.append(Table([_line(p) for p in self.worst], ["worst rows", *_HEADINGS], 2))
         elif predicted := [p for p in self.predictions if p.predicted_us is not None]:
             found.append(Table([_line(p) for p in predicted[:20]], ["row", *_HEADINGS], 2))
-        return found
+        return found + counter_tables(self.counters)
 
     def __repr__(self) -> str:
         return "\n\n".join(table.text() for table in self.tables())
@@ -136,7 +165,8 @@ def predict(profile: ProfileLike, case: Measured) -> Prediction:
     if former:
         note = f"The row is taken to be timed with {format_settings(former)}. If it was not, say so in its config."
         caveats = caveats._replace(notes=[note, *caveats.notes])
-    return Prediction(case, result.time_us, result.floor_us, "", caveats)
+    counters = {f"predicted_{name}": value for name, value in predicted_counters(result).items()}
+    return Prediction(case, result.time_us, result.floor_us, "", caveats, **counters)
 
 
 def summarize(predictions: Sequence[Prediction]) -> list[SuiteError]:
@@ -147,8 +177,8 @@ def summarize(predictions: Sequence[Prediction]) -> list[SuiteError]:
     suites = []
     for suite, pairs in errors.items():
         ours, roofline = np.array(pairs).T
-        median, p90 = np.percentile(ours, [50, 90]).tolist()
-        suites.append(SuiteError(suite, len(pairs), float(ours.mean()), median, p90, float(roofline.mean())))
+        median, p90, worst = np.percentile(ours, [50, 90, 100]).tolist()
+        suites.append(SuiteError(suite, len(pairs), float(ours.mean()), median, p90, float(roofline.mean()), worst))
     return suites
 
 

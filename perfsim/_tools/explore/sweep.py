@@ -149,6 +149,7 @@ def _columns(grid: Grid, speedup: bool) -> list[str]:
     traffic = [f"{level}_{part}" for level in levels for part in ("bytes", "read", "write")]
     tensors = ("read_q", "read_k", "read_v", "write_out")
     traffic += [f"{level}_{part}" for level in levels for part in tensors]
+    traffic += [f"{name}_hit_pct" for chip in grid.all_chips for name in chip.caches]
     model = ["model", "model_total_us", "model_kv_cache_bytes"] if "model" in (*grid.workload, *grid.axes) else []
     inputs = [*grid.workload_fields, "cache", "timing"]
     inputs += [key for kernel in grid.kernels.values() for key in kernel.config.model_fields]
