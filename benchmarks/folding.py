@@ -26,7 +26,7 @@ CHIPS = dict.fromkeys(kernel_names(), EVERY) | {
     **dict.fromkeys(("fa2", "flashinfer"), NVIDIA),
     **dict.fromkeys(("fa3", "flashmla"), ("h100", "h20")),
     **dict.fromkeys(("tt-decode", "tt-prefill"), TENSTORRENT),
-    **dict.fromkeys(("moonmath", "aiter-v3"), ("mi300x",)),
+    **dict.fromkeys(("moonmath", "aiter-v3", "amd-decode"), ("mi300x",)),
     "typhoon-mla": ("ascend-910b", "h100"),
     "mqa-logits": ("kunpeng-lx2", "h100", "apple-m4"),
 }
@@ -55,7 +55,8 @@ def random_workload(draw: random.Random, kernel: str, cache_bytes: float) -> dic
         fields |= {"head_dim": 128, "heads_kv": heads_kv * group if kernel == "moonmath" else heads_kv}
     plain = kernel in ("moonmath", "aiter-v3", "mqa-logits")
     prefills = kernel in ("tt-prefill", "moonmath", "aiter-v3")
-    decodes = kernel in ("tt-decode", "moa-decode", "flashmla", "typhoon-mla") or (not prefills and draw.random() < 0.5)
+    decodes = kernel in ("tt-decode", "moa-decode", "amd-decode", "flashmla", "typhoon-mla")
+    decodes = decodes or (not prefills and draw.random() < 0.5)
 
     batch, length = int(2 ** draw.uniform(0, 10 if decodes else 5)), int(2 ** draw.uniform(8, 18 if decodes else 16))
     if cache_bytes and draw.random() < 0.25:  # K and V of the call, or of one head, about fill the cache

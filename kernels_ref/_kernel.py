@@ -114,6 +114,8 @@ class Kernel:
     """
     runs_on: Collection[str] | None = None
     """The architectures that the real kernel is written for; on any other chip, a result is a what-if. None is all."""
+    assumed: bool = False
+    """Its design is partly a guess, so its results are never `calibrated`, whatever timings are fitted to it."""
 
     def pose(self, workload: WorkloadLike) -> Problem:
         """The problem that a workload sets this kernel."""

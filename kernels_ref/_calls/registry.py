@@ -29,6 +29,7 @@ _BUILT_IN = {
     "flashmla": "nvidia.flashmla",
     "moonmath": "amd.moonmath",
     "aiter-v3": "amd.aiter_v3",
+    "amd-decode": "amd.decode",
     "typhoon-mla": "typhoon.plan",
     "mqa-logits": "logits.plan",
 }

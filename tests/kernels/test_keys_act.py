@@ -11,6 +11,7 @@ BOTH, ROUNDINGS, SIZES = [True, False], ["rtne", "rtna", "rtz"], {"tile_q": [16,
 STAGE = SIZES | {"stages": [1, 2], "splits": [1, 2, 64, 128]}
 VALUES = {
     "aiter-v3": SIZES | {"rounding": ROUNDINGS, "swizzle": BOTH},
+    "amd-decode": STAGE | {"cores": [1, 2, 999], "pack_gqa": BOTH},
     "moonmath": {"rounding": ROUNDINGS, "tail_split": BOTH, "swizzle": BOTH, "q_tiles": [2, 3]}
     | {"v_place": ["l1", "lds"], "waves": [2, 4], "tile_kv": [16, 32]},
     "mqa-logits": {"schedule": ["sme", "deepgemm"], "prefetch": BOTH, "stages": [2, 3], "tile_q": [32, 64, 128]}
@@ -26,6 +27,8 @@ CALLS = [
     ("aiter-v3", None, {"heads_q": 2, "seq_q": 300, "dtype": "fp8"}, {}),
     ("aiter-v3", None, {"heads_q": 8, "seq_q": [300, 40], "head_dim": 192, "head_dim_v": 128}, {}),
     ("aiter-v3", "h100", {"heads_q": 8, "seq_q": 300}, {}),
+    ("amd-decode", None, {"heads_q": 8, "heads_kv": 2, "seq_q": 2, "seq_kv": 600}, {}),
+    ("amd-decode", None, {"seq_kv": 40}, {}),
     ("moonmath", None, {"heads_q": 8, "seq_q": 400, "seq_kv": 100}, {}),
     ("moonmath", None, {"heads_q": 8, "seq_q": 400, "seq_kv": 3200}, {}),
     ("moonmath", "h100", {"seq_q": 9}, {}),
