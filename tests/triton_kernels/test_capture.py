@@ -170,6 +170,75 @@ def test_a_loop_that_cannot_end_is_refused():
         kernel[(1,)](torch.zeros(1, dtype=torch.int32, device="cuda"))
 
 
+def test_programs_may_wait_in_a_chain_or_at_a_barrier():
+    @triton.jit
+    def chain(Sums):
+        own = tl.program_id(0)
+        while tl.atomic_add(Sums + own, 0) == 0:
+            pass
+        tl.atomic_add(Sums + own + 1, tl.load(Sums + own) + own)
+
+    @triton.jit
+    def barrier(Arrived, Seen):
+        tl.atomic_add(Arrived, 1)
+        while tl.load(Arrived, volatile=True) < tl.num_programs(0):
+            pass
+        tl.store(Seen + tl.program_id(0), tl.load(Arrived))
+
+    with perfsim.capture("h100"):
+        sums, seen = (torch.tensor([1, 0, 0, 0, 0], dtype=torch.int32, device="cuda") for _ in range(2))
+        chain[(4,)](sums)
+        barrier[(5,)](arrived := seen.new_zeros(1), seen)
+    assert (sums.tolist(), seen.tolist(), arrived.item()) == ([1, 1, 2, 4, 7], [5] * 5, 5)
+
+
+@triton.jit
+def extremes(X, Most, Least, n):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    x = tl.load(X + at)
+    tl.atomic_max(Most + at % 4, x, mask=at < n)
+    tl.atomic_min(Least, tl.min(x))
+
+
+@pytest.mark.parametrize("shift", [0, -9, 9])
+def test_a_floats_atomic_maximum_is_right_for_either_sign(shift):
+    with perfsim.capture("h100"):
+        x, most, least = torch.randn(256) + shift, torch.full((4,), -99.0), torch.full((1,), 99.0)
+        extremes[(4,)](x, most, least, 200)
+    assert torch.equal(most, x[:200].view(-1, 4).amax(0)) and least == x.min()
+
+
+def test_it_needs_no_values_and_warns_of_a_queue():
+    with perfsim.capture("h100", values=False) as launches:
+        extremes[(2**14,)](*(torch.zeros(size, device="cuda") for size in (2**20, 4, 1)), 200)
+    (result,) = launches
+    assert (result.write_bytes("requested", "Most"), result.write_bytes("requested", "Least")) == (800, 2**16)
+    assert [note for note in result.notes if "queue" in note and "'Least'" in note]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "tflops"),
+    [("float32", "ieee", 163), ("float32", "tf32", 654), ("float8_e5m2", None, 1307), ("float8_e4m3fnuz", None, 2615)],
+)
+def test_a_dot_has_the_peak_of_the_instruction_that_it_becomes(dtype, precision, tflops):
+    @triton.jit
+    def square(X, Out, PRECISION: tl.constexpr):
+        at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        tl.store(Out + at, tl.dot(tl.load(X + at), tl.load(X + at), input_precision=PRECISION))
+
+    with perfsim.capture("mi300x", values=False) as launches:
+        square[(1,)](torch.zeros(64, 64).to(getattr(torch, dtype)), torch.zeros(64, 64), precision)
+    assert launches[0].ceilings.tflops == pytest.approx(tflops, abs=1)
+
+
+def test_an_optimizer_steps_without_values():
+    with perfsim.capture("h100", values=False):
+        weights = [torch.nn.Parameter(torch.ones(shape, device="cuda")) for shape in ((1024, 1024), (1024,))]
+        (weights[0] * weights[1]).sum().backward()
+        (optimizer := torch.optim.AdamW(weights)).step()
+    assert len(optimizer.state) == 2
+
+
 @pytest.mark.parametrize(("grid", "message"), [((2**25,), "limit is 16,777,216"), ((1, 2**16), "at most 65,535")])
 def test_a_grid_past_a_limit_is_refused(grid, message):
     with perfsim.capture("h100"), pytest.raises(perfsim.Refusal, match=message):

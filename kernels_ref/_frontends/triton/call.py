@@ -1,5 +1,6 @@
 """One Triton launch, with all that follows from it before any time passes."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from kernels_ref._frontends.triton.evaluator.trace import Trace
 from kernels_ref._frontends.triton.lowering.program import lower
 from kernels_ref._frontends.triton.lowering.traffic import Traffic
 from kernels_ref._frontends.triton.lowering.work import operand_kind
-from kernels_ref._frontends.triton.ttir.tree import DOT, LOADS, Op
+from kernels_ref._frontends.triton.ttir.tree import ATOMICS, DOT, LOADS, Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,5 +83,11 @@ class TritonCall:
                 f"Warning: {stream.op.where} {does} outside the memory of '{stream.pointer.name}'. Here that part "
                 f"{outcome}; on a GPU it may be another tensor's, or a fault."
             )
+        for stream in (own for own in self.trace.streams.values() if own.op.name in ATOMICS):
+            if stream.requested > self.chip.cores * (self.traffic.distinct[stream.pointer.name] or math.inf):
+                yield (
+                    f"Warning: the atomics at {stream.op.where} go to few places in '{stream.pointer.name}'. On a GPU "
+                    "they queue there, which is not modelled, so the time may be far too low."
+                )
         if self.config.get("num_ctas", 1) > 1:
             yield "Warning: with num_ctas above 1 a program spans several cores, but it is timed as if it had one."

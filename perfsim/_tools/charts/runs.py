@@ -76,7 +76,8 @@ def labels(found: Sequence[Run], given: Sequence[str] | None) -> list[str]:
         )
         if len(after) > len(before) and len(keys) < _MOST_KEYS_IN_A_LABEL:
             keys.append(key)
-    return [describe(run.settings, keys or ["kernel", "hardware"]) for run in found]
+    owned = ([key for key in keys if key in run.settings] for run in found)  # kernels have different keys
+    return [describe(run.settings, own or ["kernel", "hardware"]) for run, own in zip(found, owned, strict=True)]
 
 
 def describe(settings: dict[str, Any], keys: Iterable[str]) -> str:

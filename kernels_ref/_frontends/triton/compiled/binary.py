@@ -26,10 +26,12 @@ class Binary:
     registers: int
     """Of a thread, as are the words that it spills."""
     spills: int
+    floats: bool
+    """Whether its launches know the values of floats."""
 
     @cached_property
     def kernel(self) -> Block:
-        return parse(self.ttir)
+        return parse(self.ttir, self.floats)
 
     @cached_property
     def layouts(self) -> Layouts:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from kernels_ref._frontends.triton.ttir.text import Line, functions
 from kernels_ref._frontends.triton.ttir.tree import Location
+from kernels_ref._frontends.triton.ttir.types import Number, types_in
 
-_DOT = re.compile(r"= (?:tt\.dot|ttng\.warp_group_dot) %.* : (\S+)<.* \* .* -> tensor<[^,]*, (#\w+)>")
+_DOT = re.compile(r"= (?:tt\.dot|ttng\.warp_group_dot) %.* : (\S+)<(?:\d+x)+(\w+).* \* .* -> tensor<[^,]*, (#\w+)>")
 _BUFFERS = re.compile(r"ttg\.local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x")
 
 
@@ -19,6 +20,8 @@ class Dot(NamedTuple):
     least: tuple[int, int] = (1, 1)
     """The rows and columns of one warp's instruction."""
     left_in_scratchpad: bool = False
+    operand: Number | None = None
+    """The type that is multiplied. The compiler widens one that the chip has no instruction for."""
 
 
 class Layouts:
@@ -32,7 +35,8 @@ class Layouts:
         in_registers = not re.search(r"async_\w*copy|load_to_local", ttgir)
         for line in _walk(functions(ttgir)):
             if dot := _DOT.search(line.text):
-                self.dots.setdefault(line.location, _dot(aliases.get(dot[2], ""), "memdesc" in dot[1]))
+                found = _dot(aliases.get(dot[3], ""), "memdesc" in dot[1])
+                self.dots.setdefault(line.location, found._replace(operand=types_in(dot[2])[0].number))
             elif buffers := _BUFFERS.search(line.text):
                 self.buffers[line.location] = int(buffers[1]) + in_registers
 

@@ -73,16 +73,16 @@ class Flow:
         return found
 
     @cached_property
-    def locks(self) -> bool:
-        """Whether programs wait for each other, by reading memory until it changes."""
+    def waits(self) -> bool:
+        """Whether programs may wait for each other, by reading memory until it changes."""
         watched = self.behind(var for op in self.ops if op.name == "scf.while" for var in deciding(op))
         reads = (op for op in self.accesses if watched.intersection(op.results))
-        return any(op.name == "tt.atomic_cas" or op.word == "exch" or op.attribute("isVolatile") for op in reads)
+        return any(op.name not in LOADS or op.attribute("isVolatile") for op in reads)
 
     @cached_property
     def races(self) -> bool:
         """Whether what a program does depends on an atomic, and so on the programs that run beside it."""
-        return any(self.steering.intersection(op.results) for op in self.writes if op.name not in STORES)
+        return self.waits or any(self.steering.intersection(op.results) for op in self.writes if op.name not in STORES)
 
 
 def deciding(op: Op) -> list[Var]:

@@ -10,7 +10,7 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.triton.arguments import Argument, Descriptor, Pointer, Storage
 from kernels_ref._frontends.triton.evaluator.demand import Flow, Wanted
 from kernels_ref._frontends.triton.evaluator.memory import Memory
-from kernels_ref._frontends.triton.evaluator.run import Evaluator, Grid, check_supported
+from kernels_ref._frontends.triton.evaluator.run import Evaluator, Grid, Stalled, check_supported
 from kernels_ref._frontends.triton.evaluator.trace import Trace
 from kernels_ref._frontends.triton.evaluator.values import Value
 from kernels_ref._frontends.triton.ttir.tree import ACCESSES, DOT, Block, Op, Var
@@ -55,7 +55,16 @@ def evaluate(
 
     chosen = wanted(*(op for op in flow.writes if effects == "all" or (effects == "tables" and fills_a_table(op))))
     names = {var: pointer.name for var, pointer in pointers.items()}
-    Evaluator(flow, chosen, memory, names, grid, trace).run(values, progress)
+
+    def stall_side_by_side() -> bool:
+        """As they do at a lock, whose holder would wait for all that want it. At a barrier they have to be so."""
+        try:
+            Evaluator(flow, wanted(), memory.for_a_trial(), names, grid, Trace(kernel)).run(values, progress, False)
+        except Stalled:
+            return True
+        return False
+
+    Evaluator(flow, chosen, memory, names, grid, trace).run(values, progress, flow.waits and stall_side_by_side())
     skipped = (
         own for own in trace.streams.values() if own.requested and own.op in flow.writes and own.op not in chosen
     )

@@ -15,10 +15,14 @@ from kernels_ref.ir import Array
 
 # Far above any address of the host's. A storage begins in the middle of its window, as a pointer may stray either way.
 _FIRST, _WINDOW = 3 * 2**59, 2**44
+_WITHOUT_VALUES = (
+    "Leave out --no-values, or values=False. Or, if it is a table that follows from a kernel's floats or from over "
+    "1 MiB of PyTorch's, make it from integers, as with torch.randint."
+)
 _UPDATES: dict[str, Any] = {
     **dict.fromkeys(("add", "fadd"), np.add),
-    **dict.fromkeys(("max", "umax"), np.maximum),
-    **dict.fromkeys(("min", "umin"), np.minimum),
+    **dict.fromkeys(("max", "umax", "fmax"), np.maximum),
+    **dict.fromkeys(("min", "umin", "fmin"), np.minimum),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -32,6 +36,12 @@ class Memory:
         self._addressed, self._floats, self._rehearsal = addressed, floats, rehearsal
         self._windows: list[Pointer] = []
         self._copies: dict[Storage, Array] = {}
+
+    def for_a_trial(self) -> "Memory":
+        """The same memory, for a run whose writes are to be forgotten."""
+        trial = Memory(self._addressed, self._floats, rehearsal=True)
+        trial._windows = self._windows
+        return trial
 
     def address(self, pointer: Pointer) -> int:
         if pointer not in self._windows:
@@ -81,8 +91,9 @@ class Memory:
         contents, places = self._contents(op, pointer, writing=True), offsets // number.size
         inside = np.flatnonzero((places >= 0) & (places < len(contents)))
         places, operands = places[inside], [own[inside].astype(number.stored) for own in operands]
-        if kind in ("umax", "umin") or "xui" in op.text:  # a descriptor has the sign in its type
-            contents, operands = contents.view(f"u{number.size}"), [own.view(f"u{number.size}") for own in operands]
+        if kind in ("umax", "umin", "fmax", "fmin") or "xui" in op.text:  # a descriptor has the sign in its type
+            seen = f"{'f' if kind.startswith('f') else 'u'}{number.size}"
+            contents, operands = contents.view(seen), [own.view(seen) for own in operands]
         if kind not in (*_UPDATES, "store", "exch", "cas"):
             raise op.slip(f"perfsim cannot run the atomic operation '{kind}'.")
         if kind in _UPDATES and not answer:
@@ -106,7 +117,7 @@ class Memory:
     def _contents(self, op: Op, pointer: Pointer, writing: bool) -> Array:
         storage, number = pointer.storage, op.tile.number
         if storage.data is None or not self.knows(storage, number):
-            remedy = "Give it real values." if self._floats else "Leave out --no-values, or values=False."
+            remedy = "Give it real values." if self._floats else _WITHOUT_VALUES
             raise op.slip(f"the kernel's course depends on the values of '{pointer.name}', which are unknown. {remedy}")
         if writing and self._rehearsal and storage not in self._copies:
             self._copies[storage] = storage.data.copy()

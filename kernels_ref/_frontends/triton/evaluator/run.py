@@ -18,18 +18,22 @@ from kernels_ref._frontends.triton.evaluator.values import Value, align, apply, 
 from kernels_ref._frontends.triton.ragged import edges_of
 from kernels_ref._frontends.triton.ttir.tree import ACCESSES, CONTROL, LOADS, Block, Op, Var
 from kernels_ref._frontends.triton.ttir.types import INT64, Type
-from kernels_ref.ir import Array
+from kernels_ref.ir import Array, KernelError
 
 MOST_ITERATIONS = 2**24
 # Programs that share out work through atomics have to run side by side. No chip holds more at once.
 _RACING = 2**13
-# A `while` loop whose values are the same after this many rounds will never end.
-_PATIENCE = 1_000
+# A `while` loop that carries and reads the same after this many rounds will never end.
+_PATIENCE = 16
 _OWN_RULES = ("tt.get_program_id", "tt.get_num_programs", "tt.int_to_ptr", "tt.make_tensor_descriptor")
 _PROGRAM = Var(Type((), INT64))
 
 Grid = tuple[int, int, int]
 Values = list[Value | None]
+
+
+class Stalled(KernelError):
+    """A loop waits for what will not happen."""
 
 
 def check_supported(ops: Iterable[Op]) -> None:
@@ -51,15 +55,16 @@ class Evaluator:
     ) -> None:
         self._flow, self._wanted, self._memory, self._names = flow, wanted, memory, names
         self._grid, self._trace = grid, trace
+        self._read: dict[Op, Value] = {}
+        """What each access has last given, if programs may wait for that to change."""
         self._steps = {op: flow.steps(op, wanted) for op in flow.ops if op.name == "scf.for"}
         self._functions = {op: function_of(op) for op in flow.ops}
         largest = max((var.type.elements for var in wanted if isinstance(var, Var)), default=1)
         self._pace = Pace(_RACING if flow.races else max(1, ELEMENTS // max(LANE, largest)))
 
-    def run(self, arguments: Sequence[Value], progress: Callable[[int, int], None]) -> None:
+    def run(self, arguments: Sequence[Value], progress: Callable[[int, int], None], one_by_one: bool) -> None:
         kernel, total = self._flow.kernel, math.prod(self._grid)
-        # Side by side, a program that holds a lock would wait for those that want it.
-        pieces = (range(n, n + 1) for n in range(total)) if self._flow.locks else self._pace.pieces(kernel, total)
+        pieces = (range(n, n + 1) for n in range(total)) if one_by_one else self._pace.pieces(kernel, total)
         with np.errstate(all="ignore"):
             for programs in pieces:
                 frame = Frame(len(programs), 0)
@@ -127,6 +132,8 @@ class Evaluator:
                 if answer:
                     (old := old.copy())[on] = before
                     found = Value.of(old)
+        if answer and self._flow.waits:
+            self._read[op] = found
         return found if answer else None
 
     def _branch(self, op: Op, frame: Frame) -> Values:
@@ -188,10 +195,12 @@ class Evaluator:
                 break
             carried = self._block(body, self._enter(body, frame, lanes), passed)
             if done % _PATIENCE == 0:
-                state = [part.data.tobytes() for value in carried if value for part in value.parts]
+                values = filter(None, (*carried, *self._read.values()))
+                state = [part.written_out().tobytes() for value in values for part in value.parts]
                 if seen == (seen := (len(lanes), state)) or done > MOST_ITERATIONS:
-                    raise op.slip(
-                        "this loop does not end. A program may wait for earlier ones, but not for later ones."
+                    raise Stalled(
+                        f"{op.where}: this loop does not end. Programs may wait for earlier ones, or all for each "
+                        "other at one place, but not both in one kernel."
                     )
         return self._gathered(op, ended, frame)
 

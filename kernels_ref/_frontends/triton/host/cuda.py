@@ -21,7 +21,8 @@ _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved ma
 
 
 def replaced(owner: object, **attributes: Any) -> AbstractContextManager[Any]:
-    return mock.patch.multiple(owner, **attributes)
+    patch: AbstractContextManager[Any] = mock.patch.multiple(owner, **attributes)
+    return patch
 
 
 def _giving(value: object) -> Callable[..., Any]:

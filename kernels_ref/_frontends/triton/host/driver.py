@@ -41,7 +41,8 @@ class DoesNotFit(Refusal, OutOfResources):  # type: ignore[misc]
 
 
 class Driver:
-    def __init__(self, chip: Chip, launch: Launch, undo: ExitStack) -> None:
+    def __init__(self, chip: Chip, floats: bool, launch: Launch, undo: ExitStack) -> None:
+        self._floats = floats
         self._chip, self._target, self._launch, self._undo = chip, target_of(chip), launch, undo
         self._shared = int(chip.capacity("scratch"))
         self._device = _devices.setdefault((self._target.target, self._shared), _FIRST_DEVICE + len(_devices))
@@ -76,6 +77,8 @@ class Driver:
             "warpSize": target.warp_size,
             "max_threads_per_sm": target.warps * target.warp_size,
             "sm_clock_rate": int(chip.clock / 1e3),
+            "mem_clock_rate": int(chip.dram.bandwidth / 2 / 1e3),  # no chip file has the width, so it is a byte
+            "mem_bus_width": 8,
             "arch": target.arch,
         }
 
@@ -99,7 +102,7 @@ class Driver:
 
     def load_binary(self, *_: object) -> tuple[object, object, int, int, int]:
         """A module and a function, the registers and spills of a thread, and the most threads of a program."""
-        binary = self._binaries[self._loading.hash] = _read(self._loading, self._target.warp_size)
+        binary = self._binaries[self._loading.hash] = _read(self._loading, self._target.warp_size, self._floats)
         threads = min(self._target.warps, warps_that_fit(self._chip, binary.registers)) * self._target.warp_size
         return binary, binary, binary.registers, binary.spills, min(_MOST_THREADS, threads)
 
@@ -118,13 +121,13 @@ class Driver:
 
 
 @contextmanager
-def driving(chip: Chip, launch: Launch) -> Iterator[None]:
+def driving(chip: Chip, floats: bool, launch: Launch) -> Iterator[None]:
     """Inside, Triton compiles for a chip, into a cache of our own, and hands its launches to `launch`."""
     knobs, initialise = triton.knobs, CompiledKernel._init_handles
     with knobs.cache.scope(), knobs.runtime.scope(), ExitStack() as undo:
         knobs.cache.dir = str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "perfsim", "triton"))
         knobs.runtime.interpret = False
-        driver, drivers = Driver(chip, launch, undo), triton.runtime.driver
+        driver, drivers = Driver(chip, floats, launch, undo), triton.runtime.driver
         # Asking for the active driver would look for a real one.
         slot = "_active" if "_active" in vars(drivers) else "active"
         with (
@@ -138,7 +141,7 @@ def _unload(kernel: Any) -> None:
     kernel.module = kernel._run = None
 
 
-def _read(kernel: Any, warp_size: int) -> Binary:
+def _read(kernel: Any, warp_size: int, floats: bool) -> Binary:
     if "ttir" not in kernel.asm:
         raise Refusal(f"{kernel.name} has no TTIR, which is what perfsim runs. Write it with triton.jit, not Gluon.")
     if "amdgcn" in kernel.asm:
@@ -148,7 +151,7 @@ def _read(kernel: Any, warp_size: int) -> Binary:
     registers, spills = (int(re.findall(pattern, text)[0]) for pattern in counts)
     spills //= 1 if "amdgcn" in kernel.asm else 4  # NVIDIA gives bytes
     warps, shared, forms = kernel.metadata.num_warps, kernel.metadata.shared, (kernel.asm["ttir"], kernel.asm["ttgir"])
-    return Binary(kernel.name, *forms, text, warps, warps * warp_size, shared, registers, spills)
+    return Binary(kernel.name, *forms, text, warps, warps * warp_size, shared, registers, spills, floats)
 
 
 def _disassembly(kernel: Any) -> str:

@@ -111,7 +111,7 @@ def catching(chip: Chip, values: bool, listener: Listener) -> Iterator[None]:
     session, hooks = _Session(chip, values, listener), triton.knobs.runtime
     with (
         pretending(chip, values, session.clock) as session.host,
-        driving(chip, session.launch),
+        driving(chip, values, session.launch),
         tuning(session.clock, session.trying),
         session.status.shown(),
     ):

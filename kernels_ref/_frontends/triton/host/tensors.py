@@ -4,6 +4,7 @@ Two of PyTorch's modes do it. The outer one sees calls as the script spells them
 inner one sees the ATen operations that they come to, autograd's too, and follows which values are known.
 """
 
+import sys
 import traceback
 import weakref
 from collections import Counter
@@ -364,6 +365,8 @@ def pretending(chip: Chip, values: bool, clock: Callable[[], float]) -> Iterator
         undo.enter_context(answering(chip, clock))
         undo.enter_context(replaced(torch.autograd, _engine_run_backward=backward))
         undo.enter_context(replaced(_comparison, not_close_error_metas=checked))
+        # An optimizer's batched operations insist that hollow and real tensors do not mix.
+        undo.enter_context(replaced(sys.modules["torch.optim.optimizer"], _foreach_supported_types=[]))
         default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         undo.callback(_restore_default_device, default)
         with calls, _Operations(host, calls):

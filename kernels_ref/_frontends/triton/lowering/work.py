@@ -18,8 +18,8 @@ from kernels_ref._frontends.triton.ttir.tree import CONTROL, DOT, LOADS, Block, 
 
 # One address and one mask serve a whole vector of elements.
 _INTEGER_SHARE = 1 / 8
-# A product of split operands is several products.
-_PASSES = {"tf32x3": 3, "bf16x3": 1.5, "bf16x6": 3}
+# What a matrix unit's product of fp32 takes, in 16-bit ones. With split operands it is several products.
+_FP32_COSTS = {"tf32": 2, "tf32x3": 6, "bf16x3": 3, "bf16x6": 6, "ieee": 8}
 _WARPGROUP = 4
 
 
@@ -28,13 +28,14 @@ def operand_kind(op: Op, dot: Dot) -> tuple[str, float]:
 
     A matrix instruction takes as many bytes of K whatever their type, so tf32 and int8 follow from the 16-bit rate.
     """
-    number = op.operands[0].type.number
+    number = dot.operand or op.operands[0].type.number
     if dot.instruction == "fma" or number.bits == 64:
         return "fp64" if number.bits == 64 else "fp32", 1
     if number.is_float and number.bits == 8:
         return "fp8", 1
-    passes = _PASSES.get(op.attribute("inputPrecision"), 1) if number.bits == 32 else 1
-    return "fp16" if number.stored == "float16" else "bf16", passes * number.bits / 16
+    if op.operands[0].type.number.bits == 32:
+        return "bf16", _FP32_COSTS.get(op.attribute("inputPrecision"), _FP32_COSTS["ieee"])
+    return "fp16" if number.stored == "float16" else "bf16", number.bits / 16
 
 
 class Costs:

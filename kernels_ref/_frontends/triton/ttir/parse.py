@@ -5,6 +5,7 @@ from collections import ChainMap
 from collections.abc import Sequence
 from functools import lru_cache
 
+from kernels_ref._frontends.triton.ttir.idioms import join_float_atomics
 from kernels_ref._frontends.triton.ttir.text import Line, functions
 from kernels_ref._frontends.triton.ttir.tree import ACCESSES, DOT, LOOPS, Block, Op, Var
 from kernels_ref._frontends.triton.ttir.types import BOOL, TYPE, Type, types_in
@@ -13,17 +14,22 @@ _NAME = r"%[\w.$-]+(?:#\d+)?"
 _ENDS = ("scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return")
 # They order a program's threads, or talk to the compiler or the console. None changes a value or a count.
 _SKIPPED = ("llvm.intr.assume", "gpu.barrier", "ttg.barrier", "ttg.local_barrier", "tt.print", "tt.assert")
+# The assembly of `gdc_wait` and its kin, by which a launch may begin before the last has ended.
+_BETWEEN_LAUNCHES = ' "griddepcontrol.'
 
 Names = ChainMap[str, Var]
 
 
 @lru_cache(256)
-def parse(text: str) -> Block:
-    """The kernel, whose arguments are the block's."""
+def parse(text: str, floats: bool) -> Block:
+    """The kernel, whose arguments are the block's. Without `floats`, it is to be run with their values unknown."""
     found = {re.findall(r'@("[^"]*"|[^(]*)', line.text)[0]: line for line in functions(text)}
     kernel = next(line for line in found.values() if line.text.startswith("tt.func public"))
     declared = _declared(kernel.text)
-    return _Parser(found).block(kernel.regions[0], ChainMap(declared), list(declared.values()))
+    body = _Parser(found).block(kernel.regions[0], ChainMap(declared), list(declared.values()))
+    for block in () if floats else (body, *(own for op in body.walk() for own in op.blocks)):
+        join_float_atomics(block)
+    return body
 
 
 class _Parser:
@@ -47,7 +53,7 @@ class _Parser:
             elif name in _ENDS:
                 block.yields = _operands(text, names)
                 break
-            elif name not in _SKIPPED:
+            elif name not in _SKIPPED and not text.startswith(_BETWEEN_LAUNCHES):
                 _bind(made, self._add(block, Op(name, [], [], text, line.location), line, names), names)
         return block
 
