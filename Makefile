@@ -4,7 +4,7 @@ SLOW ?= slow
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test test-slow lint benchmark docs
+.PHONY: demo install test test-slow lint benchmark refit docs
 
 demo: $(VENV)/.installed
 	$(BIN)/perfsim run tt-decode --hw wormhole-n150 --batch 8 --heads-q 8 --heads-kv 1 --seq-kv 8k --kv-dtype bfp8 --check
@@ -26,6 +26,9 @@ lint: $(VENV)/.developer
 benchmark: $(VENV)/.triton
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/launches.py
+
+refit: $(VENV)/.installed
+	$(BIN)/python benchmarks/refit.py
 
 docs: $(VENV)/.installed
 	$(BIN)/perfsim claims --markdown > docs/claims.md

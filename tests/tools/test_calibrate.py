@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import perfsim
-from perfsim._folding.budget import DEFAULT
 from perfsim._profiles.constants import MOST_A_CHIP, MOST_A_GENERATION
 from perfsim._profiles.profile import SHIPPED, load_profile
 from perfsim._tools.calibration.cases import read_cases
@@ -40,6 +39,52 @@ def test_it_recovers_planted_constants_and_tests_on_other_rows(cli):
     assert (result.basis, result.typical_error_pct) == ("calibrated", round(suite["mean_pct"], 1))
 
 
+def planted(truth, **vary):
+    """A table of what a small card would measure, were these its constants."""
+    Path("card.toml").write_text(CARD + 'caches.l2.capacity = "256 KiB"')
+    profile = perfsim.Profile.parse({"chips": {"card": truth}})
+    rows = perfsim.sweep("flash", "card.toml", {"heads_q": 1, "cache": "warm"}, vary=vary, profile=profile)
+    return [
+        {"kernel": "flash", "hardware": "card.toml", "cache": "warm"} | {key: row[key] for key in vary} | dict(row)
+        for row in rows
+    ]
+
+
+def save(rows, *columns):
+    with Path("timed.csv").open("w") as file:
+        writer = csv.DictWriter(file, ["kernel", "hardware", "cache", *columns], extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(row | {"hardware": "card.toml"} for row in rows)
+
+
+def test_with_enough_rows_the_start_makes_no_difference(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(planted(TRUTH, batch=[1, 2, 3, 12, 13], seq_kv=[16, 40, 100, 200, 300, 600]), "batch", "seq_kv", "time_us")
+    odd = perfsim.Profile.parse({"chips": {"card": {"figures": {"overheads.launch": "50 us"}}}})
+    first, *others = (perfsim.calibrate("timed.csv", profile=start, jobs=1) for start in ("datasheet", odd))
+    assert all((own.profile, own.suites) == (first.profile, first.suites) for own in others)
+    (suite,) = first.suites
+    assert suite["method"] == "5 folds" and suite["median_pct"] <= suite["p90_pct"] <= suite["worst_pct"] < 10
+
+
+def test_a_fold_knows_nothing_of_the_rows_that_it_is_tested_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = planted(TRUTH, seq_kv=[16, 40, 100, 200, 300, 600])
+    save([*rows, rows[0] | {"timing": "host", "time_us": rows[0]["time_us"] + 10}], "seq_kv", "timing", "time_us")
+    (suite,) = perfsim.calibrate("timed.csv", jobs=1).suites
+    assert suite["fitted_mean_pct"] < 3 and suite["worst_pct"] > 20  # only that row shows what a host's call costs
+
+
+@pytest.mark.parametrize(("counter", "number"), [("l2_hit_pct", "l2_hit_pct"), ("dram_read_bytes", "dram_read")])
+def test_counters_alone_fit_the_cache(counter, number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    truth = {"figures": {"caches.l2.mirrored": 0.3, "caches.l2.protected": 0.6}}
+    rows = planted(truth, seq_kv=list(range(300, 900, 20)))
+    save([row | {counter: row[number]} for row in rows], "seq_kv", counter)
+    figures = perfsim.calibrate("timed.csv", jobs=1).profile.chips["card"].figures
+    assert figures == pytest.approx(truth["figures"], abs=0.12)
+
+
 def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows(tmp_path, recwarn):
     def grow():
         os.ballast = b"x" * 400_000_000
@@ -48,17 +93,18 @@ def test_a_worker_that_is_replaced_for_its_size_still_has_its_rows(tmp_path, rec
 
     table = tmp_path / "timed.csv"
     perfsim.sweep("flash", "a100", {"heads_q": 2}, vary={"seq_kv": list(range(100, 900, 100))}).save(table)
-    requests = [Request(range(8), Values({}, {}), DEFAULT)]
+    request = Request(range(8), Values({}, {}))
     with retimer(read_cases(table).rows, jobs=2) as timer:
-        (before,), (worker,) = timer.time(requests), timer._workers
+        before, (worker,) = timer.predict(request), timer._workers
         assert worker.submit(grow).result() != worker.submit(os.getpid).result()
-        assert timer.time(requests)[0].tolist() == before.tolist()
+        assert timer.predict(request).tolist() == before.tolist()
     assert not [warning for warning in recwarn if "leak" in str(warning.message)]
 
 
 def test_the_shipped_profile_keeps_to_the_limits_on_constants():
     assert perfsim.Profile.load(SHIPPED) == load_profile(None)  # only this way checks their bounds
     for fit in load_profile(None).chips.values():
+        assert not [path for path in fit.figures if path.endswith((".usable", "dram.dirty"))]
         assert len(fit.figures) <= MOST_A_CHIP == 10
         assert all(len(generation.constants) <= MOST_A_GENERATION == 8 for generation in fit.generations.values())
 

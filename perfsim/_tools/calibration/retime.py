@@ -1,6 +1,7 @@
 """Kept recordings of measured cases, timed again and again with other constants."""
 
-from collections.abc import Iterator, Sequence, Set
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import InputError
 from kernels_ref.interface import load_kernel, prepare
 from kernels_ref.ir.formats import Array
-from perfsim._folding.budget import Budget
+from perfsim._folding.budget import DEFAULT
 from perfsim._folding.fold import play_within
-from perfsim._model.call import Conditions
+from perfsim._model.call import Conditions, Timed
 from perfsim._model.recording import Recording
 from perfsim._pipeline import play_fastest, record
 from perfsim._profiles.basis import generations
@@ -23,7 +24,14 @@ from perfsim._profiles.effects import idle_figures
 from perfsim._profiles.profile import load_profile
 from perfsim._request.case import Settings, read_case
 from perfsim._tools.calibration.cases import Measured
+from perfsim._tools.calibration.sketch import Sketch
 from perfsim._tools.workers import pool
+
+# What a fit can compare with a measurement. The bytes that are written are counted, so no constant moves them.
+QUANTITIES = ("time_us", "dram_read_bytes", "l2_hit_pct")
+_MOST_FILLINGS = 2
+# A row of more steps than this is played again only once its sketch has moved by this share.
+_LONG_STEPS, _FARTHEST_SKETCH = 30_000, 0.15
 
 
 class Values(NamedTuple):
@@ -31,6 +39,20 @@ class Values(NamedTuple):
 
     figures: dict[str, float]
     constants: dict[str, dict[str, float]]
+
+    def changed(self, generation: str, name: str, value: float) -> "Values":
+        """With another value of a generation's constant; or, with no generation, of a figure."""
+        if not generation:
+            return self._replace(figures=self.figures | {name: value})
+        return self._replace(
+            constants=self.constants | {generation: self.constants.get(generation, {}) | {name: value}}
+        )
+
+
+class Nudge(NamedTuple):
+    generation: str
+    name: str
+    value: float
 
 
 class Uses(NamedTuple):
@@ -50,7 +72,22 @@ class Uses(NamedTuple):
 class Request(NamedTuple):
     rows: Sequence[int]
     values: Values
-    budget: Budget
+    nudges: Sequence[Nudge] = ()
+    """With any, the request only steers a fit, and so a sketch may stand in for a long play."""
+    hasty: bool = False
+    """It may then stand in for any play, and how a cache's constants act is left out."""
+
+
+class _Play(NamedTuple):
+    values: Values
+    timed: Timed
+
+
+class _Answer(NamedTuple):
+    quantities: list[list[float]]
+    """With the request's values, and then with each nudge to those."""
+    play: _Play | None
+    """The one that they come from, if it can be sketched."""
 
 
 class _Shard:
@@ -75,17 +112,58 @@ class _Shard:
             for launch, counts in zip(call.launches, call.counts, strict=True):
                 marks[launch.generation] |= {*counts.marks, *(["exposed"] if launch.overlap else [])}
             idle = idle_figures(call, case.settings.cache, case.settings.timing)
-            figures = frozenset(chip_constants(call.chip).keys() - idle)
-            self.uses[row] = Uses(marks, "" if marks else "all its sequences are idle.", figures, (range_of(call),))
+            figures = chip_constants(call.chip).keys() - idle - _unfelt(self.kept[row][0], call.chip, measured)
+            fault = "" if marks else "all its sequences are idle."
+            self.uses[row] = Uses(marks, fault, frozenset(figures), (range_of(call),))
 
-    def time(self, requests: Sequence[Request]) -> list[dict[int, float]]:
-        times: list[dict[int, float]] = [{} for _ in requests]
-        for row, (recording, chip, settings) in self.kept.items():
-            for (rows, (figures, constants), budget), found in zip(requests, times, strict=True):
-                if row in rows:
-                    conditions = Conditions(with_figures(chip, figures), constants, settings.cache, settings.timing)
-                    found[row] = 1e6 * play_within(recording, conditions, budget).seconds
-        return times
+    def predict(self, request: Request, earlier: Mapping[int, _Play]) -> dict[int, _Answer]:
+        return {row: self._predict(row, request, earlier.get(row)) for row in request.rows if row in self.kept}
+
+    def _predict(self, row: int, request: Request, play: _Play | None) -> _Answer:
+        (recording, chip, settings), (_, values, nudges, hasty) = self.kept[row], request
+
+        def conditions(own: Values) -> Conditions:
+            return Conditions(with_figures(chip, own.figures), own.constants, settings.cache, settings.timing)
+
+        def played(own: Values) -> _Play:
+            return _Play(own, play_within(recording, conditions(own), DEFAULT))
+
+        def sketched(own: _Play) -> Sketch | None:
+            # It knows nothing of a network, or of units that cores share.
+            knows = nudges and chip.has("warps") and chip.caches
+            return Sketch(recording, conditions(own.values), own.timed) if knows else None
+
+        feels_caches = any(path.startswith("caches.") for path in self.uses[row].figures)
+        long = play and not feels_caches and sum(launch.steps for launch in play.timed.launches) > _LONG_STEPS
+        sketch = sketched(play) if play and (long or hasty) else None
+        seconds = sketch.move(conditions(values)) if sketch else math.inf
+        if not (play and sketch) or (not hasty and abs(seconds / play.timed.seconds - 1) > _FARTHEST_SKETCH):
+            play = played(values)
+            sketch, seconds = sketched(play), play.timed.seconds
+        found = [[1e6 * seconds, *_quantities(play.timed, chip)[1:]]]
+        for nudge in nudges:
+            of_cache = nudge.name.startswith("caches.")
+            if nudge.name not in self.uses[row].reach(nudge.generation) or (hasty and of_cache):
+                found.append(found[0])
+            elif sketch and not of_cache:
+                found.append([1e6 * sketch.nudged(conditions(values.changed(*nudge)), nudge.name), *found[0][1:]])
+            else:
+                found.append(_quantities(played(values.changed(*nudge)).timed, chip))
+        return _Answer(found, play if sketch else None)
+
+
+def _quantities(timed: Timed, chip: Chip) -> list[float]:
+    reached = np.sum([reach for launch in timed.launches for reach in launch.reads.values()], axis=0)
+    level = [*chip.caches, "l2"].index("l2")
+    hit = 100 * (1 - reached[level + 1] / reached[level]) if "l2" in chip.caches and reached[level] else 0.0
+    return [1e6 * timed.seconds, float(reached[-1]), float(hit)]
+
+
+def _unfelt(recording: Recording, chip: Chip, measured: Measured) -> set[str]:
+    """How a cache chooses its victims shows in the time only of calls whose data about fill it."""
+    sizes = {name: recording.footprint / (cache.capacity * cache.domains) for name, cache in chip.caches.items()}
+    far = [name for name, size in sizes.items() if size < 1 / chip.caches[name].partitions or size > _MOST_FILLINGS]
+    return set() if measured.counters else {f"caches.{name}.{key}" for name in far for key in ("protected", "mirrored")}
 
 
 # A worker process keeps its shard here from one request to the next.
@@ -100,8 +178,8 @@ def _uses() -> dict[int, Uses]:
     return _worker[0].uses
 
 
-def _time(requests: Sequence[Request]) -> list[dict[int, float]]:
-    return _worker[0].time(requests)
+def _predict(request: Request, earlier: Mapping[int, _Play]) -> dict[int, _Answer]:
+    return _worker[0].predict(request, earlier)
 
 
 class Retimer:
@@ -112,13 +190,16 @@ class Retimer:
         self._workers, self._own = workers, _Shard(own)
         uses = self._own.uses | {row: use for future in pending for row, use in future.result().items()}
         self.uses = [uses[row] for row in range(len(uses))]
+        self._plays: dict[int, _Play] = {}
 
-    def time(self, requests: Sequence[Request]) -> list[Array]:
-        """For each request, the microseconds of its rows."""
-        pending = [worker.submit(_time, requests) for worker in self._workers]
-        parts = [self._own.time(requests), *(future.result() for future in pending)]
-        merged = [{row: time for part in parts for row, time in part[n].items()} for n in range(len(requests))]
-        return [np.array([times[row] for row in request.rows]) for request, times in zip(requests, merged, strict=True)]
+    def predict(self, request: Request) -> Array:
+        """[rows, 1 + nudges, quantities]"""
+        pending = [worker.submit(_predict, request, self._plays) for worker in self._workers]
+        found = self._own.predict(request, self._plays)
+        found |= {row: own for future in pending for row, own in future.result().items()}
+        self._plays |= {row: own.play for row, own in found.items() if own.play}
+        shape = (len(request.rows), 1 + len(request.nudges), len(QUANTITIES))
+        return np.array([found[row].quantities for row in request.rows]).reshape(shape)
 
 
 @contextmanager
