@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hwspecs._schema.chip import OVERRIDE, Chip
+from hwspecs._schema.chip import OVERRIDE, Cache, Chip
 from hwspecs._schema.features import with_features
 from hwspecs.support.errors import InputError, shown, unknown
 from hwspecs.support.files import FilePath, check_version, read_table, write_text
@@ -37,6 +37,7 @@ _PARTS = {
 # What version 0.1 wrote for figures that were wrong.
 _CORRECTED = {
     name: {"memories.shared.reserved": "0 B", "dram.capacity": capacity}
+    | ({"units.tensor.rates.matmul/mma": "4096 FLOP/cycle"} if name in ("h100", "h200") else {})
     for name, capacity in {"a100": "", "h100": "80 GiB", "h20": "", "h200": "141 GB", "l40s": "48 GiB"}.items()
 }
 _MAX_BASES = 8
@@ -227,10 +228,21 @@ def _whole(data: dict[str, Any], where: str) -> Chip:
     if chip.origin is None and chip.sources:
         stale = {path: theirs[path] for path, old in _CORRECTED.get(origin, {}).items() if ours.get(path) == old}
         chip = saved_chip(_merged(data, _nested(stale)), where)
+    chip = chip.model_copy(update={"caches": _present_caches(chip, _built_in(origin))})
     unwritten = {"architecture", "cluster", "origin", "same_cores", "triton"} - chip.model_fields_set
     chip = chip.model_copy(update={key: getattr(_built_in(origin), key) for key in unwritten})
     changed = [path for path, value in figures(chip).items() if theirs.get(path) != value]
     return chip.model_copy(update={"pinned": tuple(dict.fromkeys((*chip.pinned, *changed)))})
+
+
+def _present_caches(chip: Chip, origin: Chip) -> dict[str, Cache]:
+    """Where an older file has `usable` and `fade` as they were shipped, what has taken their place."""
+    caches = dict(chip.caches)
+    for name in caches.keys() & origin.caches.keys():
+        partitions = origin.caches[name].partitions
+        if caches[name].usable == (0.5 if partitions > 1 else 0.75) and caches[name].fade in (None, 2):
+            caches[name] = caches[name].model_copy(update={"usable": None, "fade": None, "partitions": partitions})
+    return caches
 
 
 def _respelt(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ SHARED_MARKS = {
     "merged": Mark("Merging, likewise", f"{EACH} elements", 2_000, 200),
     "tile": Mark("Staging Q in and the output out", f"{EACH} elements", 500, 30),
     "gather": Mark("Address arithmetic for a paged cache", f"{EACH} elements", 500, 15),
+    "token": Mark("A full thread block's work to write one token to the cache", "cycles", 30_000, 2_000),
     "parts": Mark("Fetching one more partial result in a merge launch", "cycles", 3_000, 200),
 }
 # The generations that lend their prices, most alike first. All leave the shared marks.

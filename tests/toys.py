@@ -17,7 +17,7 @@ TOY = {
     "dram": {"capacity": "1 GiB", "bandwidth": "128 GB/s", "efficiency": 1, "latency": "100 ns"},
     "overheads": {"launch": "1 us", "next_launch": "0.5 us", "graph": "2 us", "host": "3 us"},
 }
-L2 = {"caches.l2": {"capacity": "64 KiB", "bandwidth": "4096 GB/s", "latency": "10 cycles", "usable": 1}}
+L2 = {"caches.l2": {"capacity": "64 KiB", "bandwidth": "4096 GB/s", "latency": "10 cycles", "protected": 1}}
 # Four cores in a row behind one bank, so that all reads share the first link.
 NOC = {
     "noc": {

@@ -93,9 +93,13 @@ class Cache(Model):
     bandwidth: BytesPerSecond = Field(description="Of all copies together")
     latency: Cycles
     domains: Count = 1
-    usable: Share = Field(0.75, description="The share of the capacity within which reuse always hits")
-    fade: float = Field(2.0, ge=1, le=100, description="Reuse never hits beyond this many times `usable`")
+    protected: float = Field(0.5, ge=0, le=1, description="The most recently used share, which is never evicted")
+    partitions: int = Field(1, ge=1, le=64, description="Parts of one copy. Each is home to some addresses")
+    mirrored: float = Field(1.0, ge=0, le=1, description="The share of far lines that a core's partition keeps too")
+    left_dirty: SpareBytes = Field(0.0, description="What earlier calls leave unwritten in a copy of the last cache")
     flushed: bool = Field(False, description="Emptied between launches")
+    usable: Share | None = Field(None, description="Older files' share that is protected, with no partitions")
+    fade: float | None = Field(None, ge=1, le=100, description="With `usable`: reuse fades out at this many times that")
 
 
 class Dram(Model):
@@ -108,7 +112,7 @@ class Dram(Model):
     latency_rise: float = Field(0.0, ge=0, le=20, description="Extra latency at full load, in idle latencies")
     page: tuple[Count, Count] | None = Field(None, description="The tile of elements that banks interleave")
     lockstep: float = Field(0.0, ge=0, le=64, description="Page columns read before cores drift apart")
-    dirty: Share | None = Field(None, description="The share of the cache that a cold run must write back")
+    dirty: Share | None = Field(None, description="Older files' `left_dirty`, as a share of the last cache")
 
 
 class Overheads(Model):

@@ -32,11 +32,16 @@ def copy_tasks(pairs: Sequence[tuple[View, View]], chip: Chip) -> list[Task]:
     ]
 
 
+def heads_together(tokens: int, heads: int) -> int:
+    """How many heads of a sequence's tokens one work item copies."""
+    return heads if tokens < _TOKENS_A_HEAD else 1
+
+
 def copy_tokens(name: str, problem: Attention, pairs: Sequence[tuple[Tensor, Tensor]], chip: Chip) -> Launch:
     """The launch that copies each sequence's query tokens from sources to targets. In a cache, they go last."""
     heads, items = pairs[0][0].shape[1], []
     for (queries, keys), sequences in problem.sequences.items():
-        pack = heads if queries < _TOKENS_A_HEAD else 1
+        pack = heads_together(queries, heads)
         rows, past = queries * pack, (keys - queries) * pack
         views = [
             (source.at(pack=pack).rows(0, rows), target.at(pack=pack).rows(past * (target in problem.cache), rows))

@@ -1,6 +1,6 @@
 """A tiling whose heads are padded, and whose queries and output may stand in for the problem's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernels_ref._frontends.tiles.tensors import Tensor, View
@@ -17,6 +17,15 @@ class PaddedTiling(Tiling):
     """Read in place of Q."""
     target: Tensor | None = None
     """Written in place of the output."""
+    stages_queries: bool = True
+    """The core's threads move a query tile's real rows in and out, where otherwise a copy engine would."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        each = [(lengths, len(group)) for lengths, group in self.problem.sequences.items()]
+        real = sum(lengths.queries * self.pack * count for lengths, count in each)
+        padded = sum(self.tiles(lengths) * self.tile_q * count for lengths, count in each)
+        object.__setattr__(self, "style", replace(self.style, staged=self.stages_queries * real / (padded or 1)))
 
     @cached_property
     def _views(self) -> tuple[View, View, View | None, View]:

@@ -45,6 +45,8 @@ class Style:
     """The width that a running maximum or sum is padded to in a message."""
     widen: bool = False
     """K and V are converted to Q's type, and written back to the scratchpad, before they are multiplied."""
+    staged: float = 1.0
+    """The share of the query tiles' rows that the core's own threads move in and out."""
 
     @property
     def weight_format(self) -> str:
@@ -207,15 +209,20 @@ def attend(
     """One tile of queries over its share of the keys, merged with what its children send."""
     core.mark("item")
     queries = core.load(q, space=style.q_space)
-    core.mark("tile", queries.rows * (queries.width + style.width_v))
+    core.mark("tile", style.staged * queries.rows * (queries.width + style.width_v))
     state = scan(core, queries, k, v, sweeps, style)
     for child in children:
         state = state.receive(core, child, style)
     deliver(core, state, to, style)
 
 
-def combine(core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, style: Style) -> None:
-    """Merge partial results from global memory in one round. A row's parts lie next to each other."""
+def combine(
+    core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, style: Style, alone: bool = False
+) -> None:
+    """Merge partial results from global memory in one round. A row's parts lie next to each other.
+
+    A part that is `alone` is only normalised.
+    """
     rows = out.shape[0]
     parts = blocks.size // rows
     state = Softmax.empty(core, rows, style)
@@ -227,5 +234,6 @@ def combine(core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, 
         weights = core.exp(tops, minus=core.repeat(top, parts))
         total, output = core.fold(piece.total * weights, parts), core.fold(piece.output * weights, parts)
         state = state.merge(core, Softmax(top, total, output))
-    core.merged(*state)
+    if not alone:
+        core.merged(*state)
     deliver(core, state, out, style)

@@ -204,6 +204,7 @@ class Tiling:
                 blocks=Blocks(row * parts, min(row + rows, stop) * parts, rows * min(parts, fitting)),
                 out=out.rows(row, min(rows, stop - row), tile=rows),
                 style=self.style,
+                alone=parts == 1,
             )
             for row in range(start, stop, rows)
         ]

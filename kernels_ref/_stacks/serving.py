@@ -8,6 +8,7 @@ from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref._frontends.tiles.work import Launch
 from kernels_ref._library.copy import append_launches, copy_tokens
 from kernels_ref._library.padded import PaddedTiling
+from kernels_ref._stacks.cache_write import token_launch
 from kernels_ref.problems.attention import Attention
 
 StackName = Literal["none", "vllm", "sglang"]
@@ -44,6 +45,9 @@ class _Fork(Stack):
 
 class _Vllm(_Fork):
     lags = True
+
+    def appends(self, problem: Attention, chip: Chip) -> list[Launch]:
+        return [token_launch(problem, chip)] if problem.new else []
 
     def around_packed_decode(self, tiling: PaddedTiling, chip: Chip) -> Wrapped:
         """With one sequence or one KV head, the regrouped queries are a view of the same memory."""

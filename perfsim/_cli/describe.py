@@ -76,7 +76,7 @@ def _chip_tables(chip: Chip, profile: Profile) -> list[Table]:
             rows.append([path, str(value) if isinstance(value, list) else format_value(value), origin])
     tables = [Table(rows, ["figure", "value", "basis"], 3)]
     tables += [Table([[f"[{n}]", cite] for n, cite in enumerate(cites, 1) if cite in used])] if used else []
-    known = chip_constants(chip)
+    known = chip_constants(chip, retired=True)
     fitted = [
         ["", path, known[path].shown(v), known[path].meaning] for path, v in fitted_figures(chip, profile).items()
     ]

@@ -9,6 +9,7 @@ from kernels_ref import ir
 from kernels_ref.ir import Array
 from perfsim._folding.reuse import first_loads
 from perfsim._folding.windows import apart
+from perfsim._model.replacement import Replacement
 from perfsim._model.run import Run
 
 # Where one stretch, or each of many, starts and stops.
@@ -64,7 +65,7 @@ class Makeup:
                 self.first_loads[recording.buffers[name]] = Sums(first)
         self.work, self.steps = Sums(run.point.cycles[self.task]), Sums(recording.task_steps[self.task])
         self._unlooped, self.moved = Sums(run.point.unlooped[self.task]), Sums(self._moved[self.task])
-        self.capacity = max((cache.capacity * cache.domains for cache in run.chip.caches.values()), default=0.0)
+        self.capacity = max((Replacement.of(own).memory * own.domains for own in run.chip.caches.values()), default=0.0)
         # An item's reuse lies about its own length apart, and beyond a cache's size all lengths are alike.
         length = self.loaded[:, list(self.first_loads)].sum(axis=1)
         self._long = Sums((length * np.minimum(length, self.capacity))[self.task])

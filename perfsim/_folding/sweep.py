@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from kernels_ref.ir import BASE, ENTRY, LEFT, TOP, Array, row_bytes
-from perfsim._model.caches import fading
 from perfsim._model.compiling import compiled
+from perfsim._model.replacement import Replacement
 from perfsim._model.rules.addresses import missing
-from perfsim._model.rules.cache import arrive
+from perfsim._model.rules.cache import arrive, begin
 from perfsim._model.rules.records import only, record, rows
 from perfsim._model.rules.seats import has_room
 from perfsim._model.rules.state import NONE, Machine
@@ -41,6 +41,7 @@ class Track:
     across: int
     count: int
     copy: int
+    partition: int
     done: int
     missed: float
 
@@ -85,10 +86,12 @@ class Sweep:
         np.add.at(reads[..., 0], (tracks["seat"], tracks["buffer"]), asked)
         first = 0
         for level, cache in enumerate(run.chip.caches.values() if len(tracks) else (), 1):
-            tracks["copy"] = first + self._seats["core"][tracks["seat"]] % cache.domains
+            replacement, cores = Replacement.of(cache), self._seats["core"][tracks["seat"]]
+            tracks["copy"] = first + cores % cache.domains
+            tracks["partition"] = cores // cache.domains % replacement.partitions
             first += cache.domains
-            own = _merged(tracks, self._ways, fading(cache)[0])
-            missed = _misses(run, own, cache.capacity)
+            own = _merged(tracks, self._ways, replacement.sure)
+            missed = _misses(run, own, replacement.memory)
             np.add.at(reads[..., level], (own["seat"], own["buffer"]), own["loads"] * own["bytes"] * missed)
             # A level sees only what the one before it has missed.
             before, found = reads[..., level - 1 : level + 1].sum(axis=0).T
@@ -160,13 +163,15 @@ def _merged(tracks: Any, ways: Array, sure: float) -> Any:
     starts = np.flatnonzero(np.append(True, ~follows))
     merged = tracks[order[starts]]
     merged["count"] = np.maximum.reduceat(along + tracks["count"][order], starts) - along[starts]
+    mixed = np.logical_or.reduceat(np.append(False, follows & (np.diff(tracks["partition"][order]) != 0)), starts)
+    merged["partition"][mixed] = NONE
     return merged
 
 
-def _misses(run: Run, tracks: Any, capacity: float) -> Array:
+def _misses(run: Run, tracks: Any, memory: float) -> Array:
     """How many tiles of each track miss.
 
-    A cache forgets all that came before its last filling. So a long sweep is made only at its two ends, each for
+    A cache forgets all but its last filling, of `memory` bytes. So a long sweep is made only at its two ends, each for
     two fillings, and what lies between misses as often as the last filling does.
     """
     laps, count = int(tracks["count"].max()), tracks["count"]
@@ -180,7 +185,7 @@ def _misses(run: Run, tracks: Any, capacity: float) -> Array:
 
     passing = np.bincount(tracks["copy"], tracks["bytes"] * count * (tracks["down"] + tracks["across"] > 0))
     # The share of the sweep that fills every copy, and takes every track a tile on.
-    share = max(capacity / max(1, passing[tracks["copy"]].min()), 1 / max(1, count.min()))
+    share = max(memory / max(1, passing[tracks["copy"]].min()), 1 / max(1, count.min()))
     if 4 * (filling := math.ceil(share * laps)) >= laps:
         return visit(0, laps)[0]
     opening, seen = visit(0, 2 * filling)
@@ -200,6 +205,7 @@ def _visit(m: Machine, tracks: Sequence[Track], lap: int, stop: int, laps: int) 
                 down, across = track.done * track.down, track.done * track.across
                 covered = track.top + down, track.bottom + down, track.left + across, track.right + across
                 copy, move = m.caches.copies[track.copy], m.code.moves[track.move]
+                begin(m.caches, track.partition, 1 - track.loads)
                 track.missed += missing(m, copy, move, track.base, track.entry, covered)
                 arrive(m.caches, 0.0)
                 track.done += 1

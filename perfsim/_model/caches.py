@@ -2,23 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hwspecs.interface import Cache, Chip
+from hwspecs.interface import Chip
 from kernels_ref import ir
 from kernels_ref.ir import LEFT, RIGHT, Array
+from perfsim._model.replacement import Replacement
 from perfsim._model.rules.cache import MOST_AGES
 from perfsim._model.rules.records import listed, row, rows
 from perfsim._model.rules.state import Age, Caches, Copy, Ledger, Region, Run
 
 _MOST_BUCKETS = 2**21
-
-
-def fading(cache: Cache) -> tuple[float, float]:
-    """The distances in bytes up to which reuse always hits, and from which it never does."""
-    return cache.usable * cache.capacity, min(1, cache.fade * cache.usable) * cache.capacity
 
 
 def end_launch(caches: Caches, chip: Chip, cycles: float) -> None:
@@ -28,7 +24,17 @@ def end_launch(caches: Caches, chip: Chip, cycles: float) -> None:
     for copy in (row(caches.copies, number) for number, empties in enumerate(flushed) if empties):
         present = row(caches.ages, copy.first_age)
         copy.epoch = copy.oldest = present.epoch = copy.epoch + 1
-        copy.last_age, copy.held, present.bytes = copy.first_age, 0.0, 0.0
+        copy.last_age, copy.held, present.bytes, present.left = copy.first_age, 0.0, 0.0, 1.0
+
+
+class _Use(NamedTuple):
+    """What a call does with a buffer."""
+
+    loaded: bool
+    size: float
+    """The most different bytes that it can touch."""
+    run: float
+    """The bytes that usually lie together."""
 
 
 class Geometry:
@@ -39,6 +45,7 @@ class Geometry:
         heaviest: dict[str, tuple[int, ir.Access]] = {}
         moved: dict[str, int] = defaultdict(int)
         sample: dict[str, ir.Buffer] = {}
+        loaded: set[str] = set()
         for launch in launches:
             for tasks, numbers in launch.each_group():
                 sizes = (launch.repeats[numbers] @ tasks.moved).tolist()
@@ -50,47 +57,52 @@ class Geometry:
                     sample[buffer.name] = buffer
                     cuts[buffer.memory] |= _edges(op.access.columns, spans[: 1 if alike[number] else None, number])
                     moved[buffer.memory] += sizes[number]
-                    if isinstance(op, ir.Load) and sizes[number] >= heaviest.get(buffer.memory, (0,))[0]:
+                    loaded.update([buffer.memory] if isinstance(op, ir.Load) else ())
+                    if sizes[number] >= heaviest.get(buffer.memory, (0,))[0]:
                         heaviest[buffer.memory] = sizes[number], op.access
 
         self._cuts: list[int] = []
         self._strips = {name: len(own) - 1 for name, own in cuts.items()}
-        self._runs: list[tuple[float, float]] = []
-        """For each buffer that is read: the bytes of a typical run, and the most runs that it can have."""
-        regions = {}
+        regions, uses = {}, {}
         for name, buffer in {sample[name].memory: sample[name] for name in buffers}.items():
             first = len(self._cuts)
             self._cuts += sorted(cuts[name])
             pitch = ir.row_bytes(buffer.width, *buffer.encoding)
-            region = {
+            height = _height(heaviest[name][1])
+            regions[name] = {
                 "first_cut": first,
                 "last_cut": len(self._cuts) - 1,
+                "shift": (height - 1).bit_length(),
                 "element_bytes": pitch / max(1, buffer.width),
             }
-            if name in heaviest:
-                height = _height(heaviest[name][1])
-                region |= {"reread": 1, "shift": (height - 1).bit_length()}
-                size = max(1, height * pitch / max(1, self._strips[name]))
-                self._runs.append((size, min(moved[name], buffer.size) / size))
-            regions[name] = region
+            run = max(1, height * pitch / max(1, self._strips[name]))
+            uses[name] = _Use(name in loaded, min(moved[name], buffer.size), run)
         self._regions = listed(Region, [regions[sample[name].memory] for name in buffers])
+        self._uses = [uses[sample[name].memory] for name in buffers]
 
     def most_runs(self, access: ir.Access) -> int:
         """How many runs one access can add to one copy of a cache."""
         return 2 * access.rows.size * min(access.columns.size, self._strips[access.buffer.memory])
 
     def empty(self, chip: Chip, runs_a_turn: int) -> Caches:
+        """A buffer that is only stored to is followed if it could stay until it is stored to again."""
+        room, regions = (
+            max((own.capacity * own.domains for own in chip.caches.values()), default=0),
+            self._regions.copy(),
+        )
+        regions["revisited"] = [use.loaded or use.size <= room for use in self._uses]
+        followed = [use for use, revisited in zip(self._uses, regions["revisited"], strict=True) if revisited]
         copies: list[dict[str, Any]] = []
         buckets = 0
         for cache in chip.caches.values():
-            live = sum(min(cache.capacity / size, most) for size, most in self._runs)
+            replacement = Replacement.of(cache)
+            live = sum(min(replacement.memory, use.size) / use.run for use in followed)
             own = 1 << int(min(2 * live, _MOST_BUCKETS / cache.domains)).bit_length()
-            figures = dict(zip(("sure", "gone"), fading(cache), strict=True)) | {"capacity": cache.capacity}
             for _ in range(cache.domains):
                 places = {"first_age": len(copies) * MOST_AGES, "last_age": len(copies) * MOST_AGES}
-                copies.append(figures | places | {"first_bucket": buckets, "buckets": own})
+                copies.append(replacement._asdict() | places | {"first_bucket": buckets, "buckets": own})
                 buckets += own
-        arrays: list[Any] = [rows(Age, len(copies) * MOST_AGES), self._regions, np.array(self._cuts, np.int64)]
+        arrays: list[Any] = [rows(Age, len(copies) * MOST_AGES, left=1), regions, np.array(self._cuts, np.int64)]
         arrays += [np.zeros(buckets, np.int64), rows(Run), np.zeros(runs_a_turn, np.int64)]
         return Caches(rows(Ledger), listed(Copy, copies), *arrays)
 

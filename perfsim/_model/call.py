@@ -8,14 +8,14 @@ import simpy
 
 from hwspecs.interface import Chip
 from perfsim._model import machine
-from perfsim._model.caches import end_launch, fading
+from perfsim._model.caches import end_launch
 from perfsim._model.compiling import worth_compiling
 from perfsim._model.estimate import estimate
 from perfsim._model.links import wire
 from perfsim._model.outcome import Played, outcome
 from perfsim._model.pricing import Constants, price
 from perfsim._model.recording import LaunchRecording, Recording
-from perfsim._model.rules.cache import survival
+from perfsim._model.replacement import Replacement, left_dirty
 from perfsim._model.rules.records import as_lists, only
 from perfsim._model.run import Process, Run
 from perfsim._model.timeline import Timeline
@@ -72,6 +72,16 @@ def play(
     return player.play(rehearsal=False, timeline=timeline)
 
 
+def fixed_costs(recording: Recording, conditions: Conditions) -> list[float]:
+    """That of replaying a graph or of the host's call, and then that of each launch."""
+    if not recording.launches:
+        return [0.0]
+    costs = conditions.chip.overheads
+    later = costs.launch if costs.next_launch is None else costs.next_launch
+    before = {"kernel": 0.0, "graph": costs.graph, "host": costs.host}[conditions.timing]
+    return [before, costs.launch, *(0.0 if own.launch.chained else later for own in recording.launches[1:])]
+
+
 class _Player:
     """What lasts from one launch to the next."""
 
@@ -85,8 +95,7 @@ class _Player:
         skips = skipper is not None and any(map(skipper.wants, recording.launches))
         self._plain = not (worth_compiling(recording.steps * (1 + self.warm)) or skips)
         self._caches = recording.geometry.empty(chip, recording.runs_a_turn)
-        last = list(chip.caches.values())[-1:] if conditions.cache == "cold" else []
-        self._dirty = sum((chip.dram.dirty or 0.0) * cache.capacity for cache in last)
+        self._dirty = left_dirty(chip)[0] if conditions.cache == "cold" else 0.0
         self._passed = 0
         self._touched: dict[str, tuple[int, int]] = {}
         """By buffer: how many bytes had passed before the last launch that touched it, and how many it touched."""
@@ -100,12 +109,9 @@ class _Player:
     def _call(
         self, env: simpy.Environment, rehearsal: bool, timeline: Timeline | None
     ) -> Generator[simpy.Event, Any, list[Played]]:
-        costs, launches, played = self._chip.overheads, self._recording.launches, []
-        if launches:
-            yield env.timeout({"kernel": 0.0, "graph": costs.graph, "host": costs.host}[self._conditions.timing])
-        later = costs.launch if costs.next_launch is None else costs.next_launch
-        for number, launch in enumerate(launches):
-            overhead = costs.launch if not number else 0.0 if launch.launch.chained else later
+        (first, *overheads), played = fixed_costs(self._recording, self._conditions), []
+        yield env.timeout(first)
+        for launch, overhead in zip(self._recording.launches, overheads, strict=True):
             yield env.timeout(overhead)
             played.append((yield from self._launch(env, launch, overhead, rehearsal, timeline)))
         return played
@@ -145,7 +151,7 @@ class _Player:
         """Roughly the share of each buffer that the launch will find in a cache, for its DRAM load."""
 
         def left(distance: float) -> float:
-            return max((survival(*fading(own), distance / own.domains) for own in self._lasting), default=0.0)
+            return max((Replacement.of(own).left(distance / own.domains) for own in self._lasting), default=0.0)
 
         shares = {}
         for name, size in launch.counts.distinct.items():

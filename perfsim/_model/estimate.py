@@ -22,6 +22,8 @@ class Estimate(NamedTuple):
     """For each task: the least that an item takes, if it loads from DRAM."""
     unlooped: Array
     """The part of that which lies outside loops."""
+    bursts: float
+    """The cycles for which the mean core's units are held."""
 
 
 def miss_bandwidth(chip: Chip) -> float:
@@ -47,7 +49,7 @@ def estimate(
     shared_out = float(each @ launch.repeats) / len(recording.deal.seats)
     cycles = max(float(each[launch.repeats > 0].max()), shared_out, bursts / len(recording.cores))
 
-    size: float = counts.written.total()
+    size = sum(written * (1 - cached.get(name, 0.0)) for name, written in counts.written.items())
     for name, read in counts.read.items():
         size += min(read, counts.buffers[name].size) * (1 - cached.get(name, 0.0)) if chip.caches else read
     streaming = size / (chip.dram.bandwidth * chip.dram.efficiency)
@@ -59,7 +61,7 @@ def estimate(
     base = cool + overhead
     time = max((base + (base**2 + 4 * cool * heat) ** 0.5) / 2, streaming + overhead, 1e-12)
     unlooped = np.repeat([own[0] for own in periods], [len(tasks) for tasks in launch.groups])
-    return Estimate(chip.clock / (1 + heat / time), streaming / time, each, unlooped)
+    return Estimate(chip.clock / (1 + heat / time), streaming / time, each, unlooped, bursts / len(recording.cores))
 
 
 def _period(

@@ -10,6 +10,7 @@ from perfsim._model.estimate import Estimate, miss_bandwidth
 from perfsim._model.links import Wiring
 from perfsim._model.pricing import Price
 from perfsim._model.recording import LaunchRecording
+from perfsim._model.replacement import left_dirty
 from perfsim._model.rules.records import listed, rows
 from perfsim._model.rules.state import Alarm, Caches, Core, Figures, Level, Machine, Note, Pending, Pipe, Totals
 from perfsim._model.steps import Step
@@ -51,6 +52,7 @@ def build(
         page_rows=chip.dram.page[0] if chip.dram.page else 0,
         page_columns=chip.dram.page[1] if chip.dram.page else 0,
         lockstep=chip.dram.lockstep,
+        dirty_share=left_dirty(chip)[1],
         alone=seats == len(recording.cores) and sharers == 1,
         cluster=launch.cluster,
         coordinates=launch.coordinates.shape[1],

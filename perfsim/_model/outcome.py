@@ -24,6 +24,8 @@ class Played:
     """By buffer: the bytes that reach each level."""
     written_back: float
     """The dirty bytes of earlier calls that it pushed out to DRAM."""
+    absorbed: float
+    """The share of its stores that cost DRAM nothing, as their lines were dirty already."""
     cores: int
     busy: dict[str, float]
     """On the mean active core: the time of each kind of unit, of stalls, and of all (`core`)."""
@@ -63,6 +65,7 @@ def outcome(run: Run, overhead: float, positions: list[Position], dirty: float) 
         clock=clock,
         reads=_reads(run, recording.counts.read),
         written_back=dirty - float(only(run.machine.totals, "dirty")),
+        absorbed=only(run.machine.totals, "absorbed") / (only(run.machine.totals, "stored") or 1),
         cores=cores,
         busy=busy,
         marks=marks,

@@ -49,8 +49,10 @@ def fitted(call: Call, profile: Profile) -> Fitted:
         changed = _changed(chip, profile)
         gap = uncovered(range_of(call), main.generation.ranges) if main.generation.ranges else ""
         gap = gap or ("no timing had this config" if call.plan.what_if else "")
+        gap = gap or ("its design is partly assumed" if call.kernel.assumed else "")
         covered = own and not changed and not gap
-        basis, error = ("calibrated", main.generation.error_pct) if covered else ("transferred", None)
+        lent = profile.chips[main.chip].lent_error_pct
+        basis, error = ("calibrated", main.generation.error_pct) if covered else ("transferred", lent)
         origin = f"fitted to {main.name} on {main.chip}" + (", before the chip was changed" if changed else "")
         origin += f"; {gap}" if gap else ""
     return Fitted(with_figures(chip, figures), figures, constants, basis, error, origin)
@@ -87,7 +89,7 @@ def generations(call: Call) -> list[str]:
 
 def fitted_figures(chip: Chip, profile: Profile) -> dict[str, float]:
     """A chip's own fitted figures; for the rest, its relatives', in the same ratio to the data sheet."""
-    bounds = chip_constants(chip)
+    bounds = chip_constants(chip, retired=True)
     figures: dict[str, float] = {}
     for relative, fit in reversed(list(fits_of(chip, profile))):
         # The constants of a built-in chip were fitted to it as it ships, whatever has been changed since.
@@ -135,7 +137,7 @@ def fits_of(chip: Chip, profile: Profile) -> Iterator[tuple[Chip, ChipFit]]:
 
 def _figures(timed: Chip, fit: ChipFit, chip: Chip) -> dict[str, float]:
     """The figures that were fitted on `timed`, for use on `chip`."""
-    known, figures = chip_constants(timed), {}
+    known, figures = chip_constants(timed, retired=True), {}
     for path, written in fit.figures.items():
         where = f"The profile's {path} of {timed.name}"
         if path not in known:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from hwspecs.interface import Chip
-from hwspecs.support.units import CYCLES, DROOP, DURATION, RATE, WIDTH, Dimension
+from hwspecs.support.units import CYCLES, DROOP, DURATION, RATE, SIZE, WIDTH, Dimension
 from kernels_ref.interface import SHARED_MARKS, Kernel, declared_generation, declared_mark
 from kernels_ref.ir import PARTIAL
 
 MOST_A_CHIP = 10
 MOST_A_GENERATION = 8
 DIRTY = "dram.dirty"
+_MIB = 2**20
 
 
 class Constant(NamedTuple):
@@ -29,6 +30,8 @@ class Constant(NamedTuple):
     start: float = 0.0
 
     def written(self, value: float) -> float | str:
+        if self.unit is SIZE:
+            return f"{value / _MIB:.4g} MiB"
         value = float(f"{value:.4g}") if value > 1e-6 * self.typical else 0.0
         return self.unit.format(value) if isinstance(self.unit, Dimension) else value
 
@@ -48,11 +51,17 @@ _CHIP = {
     "port.request": Constant("The cost of asking for one page", CYCLES, 0, 100, 10),
     "dram.latency_rise": Constant("Extra latency at full load, in idle latencies", "", 0, 12, 1.5),
     "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2, 3),
-    "caches.*.usable": Constant("The share of the cache within which reuse always hits", "", 0.1, 1, 0.15),
-    "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600, 2500),
-    DIRTY: Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
+    "caches.*.mirrored": Constant("The share of far lines that a core's partition keeps too", "", 0, 1, 0.5),
+    "caches.*.protected": Constant("The most recently used share of the cache, which is never evicted", "", 0, 1, 0.4),
+    "caches.*.left_dirty": Constant("What earlier calls leave unwritten in the cache", SIZE, 0, 256 * _MIB, 16 * _MIB),
     "overheads.host": Constant("What a call from the host adds", DURATION, 0, 50e-6, 3e-6),
     "overheads.graph": Constant("What replaying a graph adds", DURATION, 0, 10e-6, 1e-6),
+}
+# These are no longer fitted, but older profiles have them.
+_RETIRED = {
+    "units.tensor.rates.matmul/mma": Constant("The rate that mma.sync reaches", RATE, 1024, 4096, 600),
+    "caches.*.usable": Constant("The share of the cache within which reuse always hits", "", 0.1, 1, 0.15),
+    DIRTY: Constant("The share of the cache that a cold run writes back", "", 0.01, 1, 0.2),
 }
 # A kernel's constants that are not the price of a mark.
 _KERNEL = {
@@ -79,16 +88,19 @@ def generation_constants(generation: str, kernel: Kernel, used: Collection[str])
     return {name: own._replace(start=declared.starts.get(name, own.start)) for name, own in constants.items()}
 
 
-def chip_constants(chip: Chip) -> dict[str, Constant]:
-    """The figures of a chip that may be fitted, by dotted path."""
+def chip_constants(chip: Chip, retired: bool = False) -> dict[str, Constant]:
+    """The figures of a chip that may be fitted, by dotted path; with `retired`, all that a profile may have."""
     last_cache = next(reversed(chip.caches), "")
-    found = {path.replace("*", last_cache): constant for path, constant in _CHIP.items()}
+    found = {
+        path.replace("*", last_cache): constant for path, constant in (_CHIP | _RETIRED if retired else _CHIP).items()
+    }
     found["port.miss_bandwidth"] = found["port.miss_bandwidth"]._replace(high=chip.port.bandwidth)
     unused = {
         "dram.lockstep": chip.noc is None,
         "port.request": chip.dram.page is None,
         "port.handover": chip.port.handover is None,
         DIRTY: not chip.caches,
+        f"caches.{last_cache}.mirrored": _lookup(chip, f"caches.{last_cache}.partitions") == 1,
         # Chips with a NoC hold one clock, and their links, not their ports or DRAM, limit streaming.
         **dict.fromkeys(("clock_droop", "port.miss_bandwidth", "dram.efficiency"), chip.noc is not None),
     }
@@ -97,13 +109,6 @@ def chip_constants(chip: Chip) -> dict[str, Constant]:
 
 def last_cache_bytes(chip: Chip) -> float:
     return next((cache.capacity for cache in reversed(chip.caches.values())), 0.0)
-
-
-def written_figure(chip: Chip, path: str, value: float) -> float | str:
-    """As a profile keeps it. What earlier calls left dirty does not depend on the cache, so that is kept as a size."""
-    if path == DIRTY:
-        return f"{value * last_cache_bytes(chip) / 2**20:.4g} MiB"
-    return chip_constants(chip)[path].written(value)
 
 
 _ABSENT = object()

@@ -17,6 +17,11 @@ def idle_figures(call: Call, cache: str, timing: str) -> dict[str, str]:
         "overheads.graph": timing != "graph" and "it counts only with --timing graph",
         "dram.capacity": "it only decides whether a result warns that the tensors do not fit",
         "dram.dirty": (cache != "cold" or not chip.caches) and "it counts only for a cold call, behind a cache",
+        **{
+            f"caches.{name}.left_dirty": (cache != "cold" or name != [*chip.caches][-1])
+            and "it counts only for a cold call, in the last cache"
+            for name in chip.caches
+        },
         "dram.lockstep": not (chip.noc and chip.dram.page) and "it counts only on a chip with a noc and a dram.page",
         "port.request": not chip.dram.page and "it counts only on a chip with a dram.page",
         "port.handover": not chip.hands_over and "the chip's units share a memory, so they hand nothing over",

@@ -31,8 +31,12 @@ class Generation(Model):
 
 
 class ChipFit(Model):
-    """`figures` replace the chip's own, by dotted path."""
+    """`figures` replace the chip's own, by dotted path.
 
+    `lent_error_pct` is the mean error that these constants gave on another chip, whose own rows they never saw.
+    """
+
+    lent_error_pct: float | None = Field(default=None, ge=0)
     figures: dict[str, float | str] = {}
     generations: dict[str, Generation] = {}
 
@@ -74,7 +78,11 @@ class Profile(Model):
         chips = dict(base.chips)
         for name, fit in self.chips.items():
             under = chips.get(name, ChipFit())
-            chips[name] = ChipFit(figures=under.figures | fit.figures, generations=under.generations | fit.generations)
+            chips[name] = ChipFit(
+                lent_error_pct=fit.lent_error_pct or under.lent_error_pct,
+                figures=under.figures | fit.figures,
+                generations=under.generations | fit.generations,
+            )
         return Profile.parse({"chips": chips})
 
 
@@ -84,6 +92,12 @@ ProfileLike = Profile | FilePath | None
 @cache
 def _shipped() -> Profile:
     return Profile.parse(read_table(SHIPPED))  # a test checks its bounds, which takes importing every kernel
+
+
+def ship(profile: Profile) -> None:
+    """Make a profile the one that comes with perfsim."""
+    profile.save(SHIPPED)
+    _shipped.cache_clear()
 
 
 def load_profile(profile: ProfileLike) -> Profile:

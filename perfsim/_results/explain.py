@@ -55,7 +55,9 @@ def _busy(counts: Counts, played: Played, chip: Chip) -> dict[str, float]:
 
 
 def _moved(counts: Counts, played: Played, level: int) -> float:
-    return sum(reach[level] for reach in played.reads.values()) + counts.written.total()
+    reaches = list(played.reads.values())
+    in_dram = level == -1 or all(level == len(reach) - 1 for reach in reaches)
+    return sum(reach[level] for reach in reaches) + counts.written.total() * (1 - played.absorbed * in_dram)
 
 
 def _limiter(counts: Counts, played: Played, items: int, busy: dict[str, float], chip: Chip) -> tuple[Bound, str]:

@@ -79,7 +79,7 @@ def test_a_small_hot_set_ages_nothing_however_long_it_is_read():
     tensor = Tensor("t", (1, 1, 96, 32), "fp32")
     old, *hot = (tensor.at().rows(32 * n, 32) for n in range(3))
     stale = Tensor("stale", (1, 1, 32 * 20, 32), "fp32").at()
-    assert dram(stale, old, *hot * 200, old, chip=L2 | {"caches.l2.usable": 0.25}) == 23 * 4096
+    assert dram(stale, old, *hot * 200, old, chip=L2 | {"caches.l2.protected": 0.25}) == 23 * 4096
 
 
 @pytest.mark.parametrize(("page_size", "entries"), [(None, 0), (32, 1), (8, 4), (1, 32)])

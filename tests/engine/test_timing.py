@@ -155,13 +155,6 @@ class TestCaches:
         result = play(launch(streaming(tiles), streaming(tiles), cores=[0, 0]), chip=L2)
         assert result.read_bytes("dram") == reads * tiles * 4096
 
-    def test_hits_fade_between_the_usable_share_and_twice_that(self):
-        soft = {"caches.l2": L2["caches.l2"] | {"usable": 0.5}}
-        result = play(launch(streaming(12), streaming(12), cores=[0, 0]), chip=soft)
-        assert result.read_bytes("dram") == 1.5 * 12 * 4096
-        late = {"caches.l2": L2["caches.l2"] | {"usable": 0.5, "fade": 1.5}}
-        assert play(launch(streaming(10), streaming(10), cores=[0, 0]), chip=late).read_bytes("dram") == 1.5 * 10 * 4096
-
     def test_each_domain_fills_its_own_copy_from_the_next_level(self):
         levels = {"caches.l2": L2["caches.l2"] | {"domains": 2}, "caches.l3": L2["caches.l2"]}
         result = play(launch(Task(fetch, view=DATA.at(share=8).rows(0, 32)), heads=4), chip=levels)

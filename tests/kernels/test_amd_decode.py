@@ -3,7 +3,7 @@ from calls import checked_output, in_a_step
 
 from kernels_ref import Refusal
 from kernels_ref.interface import prepare
-from perfsim import simulate
+from perfsim import Profile, simulate
 
 MLA = {"latent": True, "heads_q": 16, "heads_kv": 1, "head_dim": 576, "head_dim_v": 512, "kv_dtype": "fp8"}
 GQA = {"heads_q": 8, "heads_kv": 2}
@@ -162,3 +162,11 @@ def test_wide_mla_is_near_the_rate_that_amd_reports():
     result = simulate("amd-decode", None, MLA | {"batch": 128, "heads_q": 64, "seq_kv": "32k"})
     assert result.tflops == pytest.approx(367, rel=0.35)
     assert result.basis == "transferred"
+
+
+def test_even_its_own_timings_do_not_make_it_calibrated():
+    profile = Profile.parse({"chips": {"mi300x": {"generations": {"amd-decode": {"error_pct": 1}}}}})
+    result = simulate("amd-decode", "mi300x", {"heads_q": 8, "seq_kv": 64}, profile=profile)
+    assert (
+        result.basis == "transferred" and "fitted to amd-decode on mi300x; its design is partly" in result.basis_detail
+    )

@@ -69,6 +69,30 @@ def test_the_example_table_is_predicted_within_15_percent():
     assert all(abs(prediction.error_pct) < 15 for prediction in perfsim.validate("example", jobs=1).predictions)
 
 
+def test_cards_that_were_never_fitted_are_near_their_published_timings():
+    fills_the_l2, wide, *hopper = perfsim.validate(
+        Path(__file__).parents[2] / "benchmarks/unfitted.csv", jobs=1
+    ).predictions
+    assert all(abs(own.error_pct) < 10 for own in (fills_the_l2, *hopper)) and abs(wide.error_pct) < 25
+
+
+@pytest.mark.parametrize(("heads", "measured"), [(8, 1166), (24, 1990), (40, 2809)])
+def test_vllms_cache_write_does_not_grow_with_the_query_heads(heads, measured):
+    """Timings from ai-dynamo/aiconfigurator."""
+    workload = {"batch": 256, "heads_q": heads, "heads_kv": 4, "seq_q": 256, "causal": True, "page_size": 64}
+    workload |= {"kv_append": True, "cache": "warm", "timing": "graph"}
+    result = simulate("fa2", "a100", workload, {"varlen": True, "stack": "vllm"})
+    assert result.time_us == pytest.approx(measured, rel=0.12)
+    assert result.read_bytes("requested", "k_new") == result.write_bytes("requested", "k") == 256 * 256 * 4 * 256
+
+
+def test_a_transferred_result_quotes_the_error_on_a_chip_that_was_left_out():
+    lent = dict(re.findall(r"^\| `\w+` \| `(\w+)` \| \d+ \| ([\d.]+) \|", PAGE, re.M))
+    for kernel, chip, lender in (("fa3", "h200", "h100"), ("fa2", "l40s", "a100")):
+        result = simulate(kernel, chip, {"heads_q": 8, "seq_kv": 512})
+        assert (result.basis, result.typical_error_pct) == ("transferred", float(lent[lender]))
+
+
 def test_blackhole_mla_is_fastest_on_three_cores_a_head():
     """tt-metal issue 56785: 112, 80, 72, 80 and 92 us on 1, 2, 3, 4 and 6 cores."""
     workload = {"batch": 4, "heads_q": 128, "heads_kv": 1, "seq_kv": 1025, "head_dim": 576, "head_dim_v": 512}

@@ -223,5 +223,5 @@ KERNEL = Kernel(
     optional_space={"stages": [1, 2], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "splits": "num_splits"},
     marks={"append": Mark("Copying new keys and values inside the kernel", f"{EACH} elements", 1_000, 100)},
-    generations={"fa2": Generation(("exposed", "item", "step", "tile", "append", "parts", "merge", "gather"))},
+    generations={"fa2": Generation(("exposed", "item", "step", "append", "parts", "merge", "token"))},
 )

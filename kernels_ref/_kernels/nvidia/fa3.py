@@ -71,7 +71,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
             rereads=cdiv(tile_q, WARPGROUP_ROWS),
             gather=gather or (w.page_size or tile_kv) % tile_kv != 0,
         )
-        return PaddedTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0])
+        return PaddedTiling(problem, tile_q, tile_kv, w.group, style, width=widths[0], stages_queries=style.gather)
 
     tiling = fit(build, tiles, config, chip)
     ceiling, notes = _ceiling(tiling, config, varlen, chip)
@@ -315,9 +315,7 @@ KERNEL = Kernel(
         "vacant": Mark("A thread block that finds no work", "cycles", 3_000, 200),
     },
     generations={
-        "fa3": Generation(("exposed", "item", "step", "tile", "gather", "walk", "parts", "vacant")),
-        "fa3-mla": Generation(
-            ("exposed", "item", "step", "walk", "parts", "merge", "vacant"), ("flashinfer-mla", *DECODE)
-        ),
+        "fa3": Generation(("exposed", "item", "step", "tile", "gather", "walk", "parts")),
+        "fa3-mla": Generation(("exposed", "item", "tile", "walk", "parts", "merge"), ("flashinfer-mla", *DECODE)),
     },
 )

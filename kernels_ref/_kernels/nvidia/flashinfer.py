@@ -327,9 +327,9 @@ KERNEL = Kernel(
     optional_space={"stages": [1, 2, 3], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "cta_tile_q", "tile_kv": "cta_tile_kv"},
     generations={
-        "flashinfer": Generation(("exposed", "item", "step", "scores", "tile", "parts")),
+        "flashinfer": Generation(("exposed", "item", "step", "parts", "merge")),
         "flashinfer-cuda-cores": Generation(borrows=("flashinfer", *DECODE)),
         "flashinfer-hopper": Generation(("exposed", "item")),
-        "flashinfer-mla": Generation(("exposed", "item", "parts", "merge"), ("fa3-mla", *DECODE)),
+        "flashinfer-mla": Generation(("exposed", "item", "parts"), ("fa3-mla", *DECODE)),
     },
 )

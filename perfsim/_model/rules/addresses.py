@@ -41,11 +41,11 @@ def origin(m: Machine, move: Move, values: int, item: int) -> tuple[int, int]:
 
 @rule
 def missing(m: Machine, copy: Copy, move: Move, base: int, entry: int, covered: Rectangle) -> float:
-    """Touch a rectangle in one copy of a cache. Returns the share of it that missed."""
+    """Touch a rectangle in one copy of a cache. Returns the share of it that goes on to the next level."""
     top, bottom, left, right = covered
     region, cuts, area = m.caches.regions[move.buffer], m.caches.cuts, (bottom - top) * (right - left)
-    if not (area and region.reread):
-        cache.take_in(m.caches, copy, area * region.element_bytes)
+    if not (area and region.revisited):
+        cache.take_in(m.caches, copy, area * region.element_bytes * cache.room_taken(copy, 0))
         return 1.0
     hits, strip = 0.0, _last_up_to(cuts, region.first_cut, region.last_cut, left)
     while cuts[strip] < right:

@@ -6,7 +6,7 @@ from kernels_ref.ir import row_bytes
 from perfsim._model.rules import cache, network
 from perfsim._model.rules.addresses import Rectangle, missing, origin, rectangle
 from perfsim._model.rules.records import rule
-from perfsim._model.rules.state import LOADED, Core, Figures, Machine, Move, Seat
+from perfsim._model.rules.state import LOADED, Copy, Core, Figures, Machine, Move, Seat
 from perfsim._model.rules.waiting import note, reserve
 
 rule(row_bytes)
@@ -25,8 +25,7 @@ def load(m: Machine, seat: Seat, move: Move, frame: int, now: float) -> float:
     for number in range(len(m.levels)):
         level, onward, wasted = m.levels[number], 0.0, 0.0
         if number + 1 < len(m.levels):
-            copy = m.caches.copies[level.first_copy + seat.core % level.copies]
-            onward = min(left, size * missing(m, copy, move, base, entry, covered))
+            onward = min(left, size * missing(m, _cache_of(m, number, seat.core, 0), move, base, entry, covered))
         elif move.by_columns and pages and not core.camped:
             wasted = _camping(m, core, covered) * size
         m.tally[tally + number] += left
@@ -49,22 +48,25 @@ def load(m: Machine, seat: Seat, move: Move, frame: int, now: float) -> float:
 
 @rule
 def store(m: Machine, seat: Seat, move: Move, frame: int, now: float) -> None:
-    """Write through every level to DRAM. It holds nothing up but the end of the launch."""
+    """It holds nothing up but the end of the launch. Each write-back that it causes is paid for now."""
     figures, core, covered = m.figures[0], m.cores[seat.core], rectangle(m, move, seat.values, frame)
     size, pages = _extent(figures, move, covered)
     if not size:
         return
     base, entry = origin(m, move, seat.values, seat.item)
-    for number in range(len(m.levels) - 1):
-        level = m.levels[number]
-        missing(m, m.caches.copies[level.first_copy + seat.core % level.copies], move, base, entry, covered)
-    cache.arrive(m.caches, now)
+    left, totals = size, m.totals[0]
     done = max(
         reserve(m.pipes[core.writing], now, size / figures.port + _entries(move, covered) * figures.lookup),
-        relay(m, len(m.levels) - 1, seat.core, now, size),
         network.cross(m, core.write_hops, core.end_hops, now, size, pages),
     )
-    m.totals[0].drained = max(m.totals[0].drained, done + m.levels[0].latency)
+    for number in range(len(m.levels)):
+        if left > 0:
+            done = max(done, _through(m, number, seat.core, now, left, 0.0))
+        if number + 1 < len(m.levels):
+            left = min(left, size * missing(m, _cache_of(m, number, seat.core, 1), move, base, entry, covered))
+    cache.arrive(m.caches, now)
+    totals.stored, totals.absorbed = totals.stored + size, totals.absorbed + size - left
+    totals.drained = max(totals.drained, done + m.levels[0].latency)
 
 
 @rule
@@ -90,6 +92,15 @@ def page_count(rows: int, columns: int, page_rows: int, page_columns: int) -> in
 
 
 @rule
+def _cache_of(m: Machine, number: int, core: int, storing: int) -> Copy:
+    """The copy of a level that a core uses, made ready for its access."""
+    level = m.levels[number]
+    copy = m.caches.copies[level.first_copy + core % level.copies]
+    cache.begin(m.caches, core // level.copies % copy.partitions, storing)
+    return copy
+
+
+@rule
 def _extent(figures: Figures, move: Move, covered: Rectangle) -> tuple[float, int]:
     """A move's bytes and DRAM pages."""
     top, bottom, left, right = covered
@@ -108,10 +119,10 @@ def _entries(move: Move, covered: Rectangle) -> int:
 
 @rule
 def _through(m: Machine, number: int, core: int, now: float, size: float, wasted: float) -> float:
-    """Take one level's pipe. Each byte that DRAM moves pushes a dirty one out, while there are any."""
+    """Take one level's pipe. Each byte that DRAM moves pushes out one of an earlier call, which may be dirty."""
     level, totals = m.levels[number], m.totals[0]
     if number + 1 == len(m.levels):
-        evicted = min(totals.dirty, size)
+        evicted = min(totals.dirty, size * m.figures[0].dirty_share)
         totals.dirty -= evicted
         size += evicted
     return reserve(m.pipes[level.first_pipe + core % level.copies], now, (size + wasted) * level.cycles)

@@ -61,6 +61,8 @@ class Figures:
     page_rows: int
     page_columns: int
     lockstep: float
+    dirty_share: float
+    """Of what the last cache evicts, while earlier calls' bytes last."""
     alone: int
     """No other item can want a core's units."""
     cluster: int
@@ -82,7 +84,10 @@ class Totals:
     drained: float
     """When the last store has landed."""
     dirty: float
-    """Bytes that the last cache has yet to write back."""
+    """Bytes of earlier calls that the last cache has yet to write back."""
+    stored: float
+    absorbed: float
+    """Of the bytes stored, those that cost DRAM nothing."""
     notes: int
 
 
@@ -137,9 +142,10 @@ class Copy:
     """One copy of a cache. An epoch lasts while a small share of the capacity passes through it."""
 
     capacity: float
-    sure: float
-    """Reuse within this many bytes always hits, and beyond `gone` never."""
-    gone: float
+    protected: float
+    """The most recently used bytes, which are never evicted."""
+    partitions: int
+    mirrored: float
     held: float
     epoch: int
     oldest: int
@@ -157,6 +163,8 @@ class Age:
 
     epoch: int
     bytes: float
+    left: float
+    """The share of them that has not been evicted."""
 
 
 @record
@@ -167,6 +175,11 @@ class Run:
     low: int
     high: int
     row_bytes: float
+    """With their mirrors."""
+    dirty: float
+    """The share that has been stored to during its stay."""
+    partition: int
+    """That of the cores that use them, or NONE for several."""
     epoch: int
     ready: float
     """When they arrive, on the caches' own clock."""
@@ -181,8 +194,8 @@ class Region:
     last_cut: int
     shift: int
     element_bytes: float
-    reread: int
-    """Something loads it, so where it lies is worth keeping."""
+    revisited: int
+    """Its bytes may be found again, so where they lie is worth keeping."""
 
 
 @record
@@ -191,6 +204,9 @@ class Ledger:
     """The caches' clock when the launch began."""
     runs: int
     touched: int
+    partition: int
+    """Of the present access, as is the next."""
+    storing: int
     ready: float
     """When all that the present load has hit on arrives."""
 
