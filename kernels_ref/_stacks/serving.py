@@ -23,6 +23,10 @@ class Stack:
     lags = False
     """Its fork of FlashAttention-2 is older than the source that the plan follows."""
 
+    def has_own_append(self, problem: Attention) -> bool:
+        """Whether its `appends` are other than a plain copy."""
+        return False
+
     def appends(self, problem: Attention, chip: Chip) -> list[Launch]:
         """The launches that write new tokens to the cache."""
         return append_launches(problem, chip)
@@ -46,6 +50,9 @@ class _Fork(Stack):
 class _Vllm(_Fork):
     lags = True
 
+    def has_own_append(self, problem: Attention) -> bool:
+        return bool(problem.new)
+
     def appends(self, problem: Attention, chip: Chip) -> list[Launch]:
         return [token_launch(problem, chip)] if problem.new else []
 
@@ -65,9 +72,12 @@ class _Vllm(_Fork):
 
 
 class _Sglang(_Fork):
-    def appends(self, problem: Attention, chip: Chip) -> list[Launch]:
+    def has_own_append(self, problem: Attention) -> bool:
         """Its fused write needs K and V of one width. Otherwise each is made contiguous, then scattered."""
-        if len({tensor.shape[3] for tensor in problem.new}) < 2:
+        return len({tensor.shape[3] for tensor in problem.new}) > 1
+
+    def appends(self, problem: Attention, chip: Chip) -> list[Launch]:
+        if not self.has_own_append(problem):
             return super().appends(problem, chip)
         launches = []
         for new, cache in zip(problem.new, problem.cache, strict=True):

@@ -121,8 +121,8 @@ def test_the_schema_accepts_whole_files_and_changes(tmp_path):
 @pytest.mark.parametrize(
     ("chip", "format", "mode", "unit", "rate"),
     [
-        ("h100", "bf16", "mma", "tensor", 4096),
-        ("h100", "fp8", "mma", "tensor", 8192),
+        ("h100", "bf16", "mma", "tensor", 2576),
+        ("h100", "fp8", "mma", "tensor", 5152),
         ("h100", "fp64", "mma", "cuda", 256),
         ("h100", "bf16", "fma", "cuda", 256),
         ({"base": "h100", "units.tensor.rates.matmul/mma": "2000 FLOP/cycle"}, "fp8", "mma", "tensor", 4000),

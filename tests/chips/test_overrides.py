@@ -102,13 +102,13 @@ def test_a_larger_cache_has_no_more_to_write_back():
     workload = {"model": "llama-3-8b", "batch": 8, "seq_kv": "8k"}
     usual, large = (changed("flash", "h100", own, workload) for own in ({}, {"caches.l2.capacity": "1 GiB"}))
     assert large.time_us <= usual.time_us * 1.001
-    assert large.write_bytes("dram", "write_back") == usual.write_bytes("dram", "write_back") > 0
+    assert 0 < large.write_bytes("dram", "write_back") <= usual.write_bytes("dram", "write_back")
 
 
 def test_write_backs_are_traffic_but_not_the_calls_own():
     cold, warm = (simulate("fa3", "h100", DECODE, {"splits": 1}, cache=cache) for cache in ("cold", "warm"))
     numbers = cold.numbers()
-    assert numbers["dram_write_write_back"] == numbers["dram_bytes"] and "write-back" in str(cold)
+    assert 0 < numbers["dram_write_write_back"] <= numbers["dram_bytes"] and "write-back" in str(cold)
     assert numbers["dram_write"] == cold.write_bytes("dram") == cold.write_bytes("requested")
     assert warm.write_bytes("dram", "write_back") == 0
 

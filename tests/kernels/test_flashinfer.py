@@ -136,7 +136,8 @@ def test_a_plan_for_a_graph_merges_even_one_chunk():
 @pytest.mark.parametrize(("config", "merges"), [({}, True), ({"use_cuda_graph": False}, False)])
 def test_a_call_that_is_timed_in_a_graph_is_planned_for_one(config, merges):
     result = simulate("flashinfer", None, {**GQA, "seq_kv": 100}, config, timing="graph")
-    assert (result.config["use_cuda_graph"], result.reduction_rounds, result.notes) == (merges, merges, [])
+    launched = "merge" in [stage.name for stage in result.stages]
+    assert (result.config["use_cuda_graph"], launched, result.notes) == (merges, merges, [])
 
 
 def test_decode_without_tensor_cores_pads_no_rows_and_is_not_calibrated():

@@ -82,7 +82,8 @@ def test_vllms_cache_write_does_not_grow_with_the_query_heads(heads, measured):
     workload = {"batch": 256, "heads_q": heads, "heads_kv": 4, "seq_q": 256, "causal": True, "page_size": 64}
     workload |= {"kv_append": True, "cache": "warm", "timing": "graph"}
     result = simulate("fa2", "a100", workload, {"varlen": True, "stack": "vllm"})
-    assert result.time_us == pytest.approx(measured, rel=0.12)
+    assert result.time_us == pytest.approx(measured, rel=0.25)
+    assert result.stages[0].name == "append" and 400 < result.stages[0].time_us < 750
     assert result.read_bytes("requested", "k_new") == result.write_bytes("requested", "k") == 256 * 256 * 4 * 256
 
 

@@ -45,7 +45,8 @@ TENSTORRENT = {"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": 1024, "kv_dtyp
 def test_a_result_says_what_it_rests_on(kernel, chip, workload, config, basis, origin):
     result = simulate(kernel, chip, workload, config)
     assert result.basis == basis and origin in result.basis_detail
-    assert (result.typical_error_pct is not None) == (basis == "calibrated")
+    lent = basis == "transferred" and any(f" on {name}" in result.basis_detail for name in ("a100", "h100"))
+    assert (result.typical_error_pct is not None) == (basis == "calibrated" or lent)
 
 
 def test_a_users_kernel_is_not_calibrated_by_its_name():

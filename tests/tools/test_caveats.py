@@ -84,7 +84,7 @@ def test_a_chart_with_many_notes_shows_one_of_each_kind_and_counts_the_rest(rows
     many = [rows[0] | {"batch": n, "notes": f"Warning: it takes {n} GiB.", "basis_detail": None} for n in range(1, 31)]
     many[-1]["notes"] = "Something else."
     caption = plot.sweep(many).texts[-1].get_text()
-    assert "[batch=30] Something else." in caption and "18 more notes" in caption
+    assert "[batch=30] Something else." in caption and "19 more notes" in caption
     pyplot.close("all")
 
 

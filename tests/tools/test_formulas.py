@@ -116,8 +116,10 @@ def test_counting_refutes_and_the_verdict_is_a_sentence():
 def test_a_prediction_cannot_refute(measured):
     slow = outcome(measured=measured, at_most=1e-9)
     assert (slow.verdict, slow.finding, slow.passed) == ("does not hold", "not reproduced", False)
-    assert f"own error is unknown for flash on h100 (basis: {slow.basis[0].basis})" in slow.sentence
-    assert slow.model_error_pct is None
+    assert f"own error is about {slow.model_error_pct:.0f}% for flash on h100" in slow.sentence
+    untimed = outcome(measured=measured, at_most=1e-9, hardware="apple-m4")
+    assert "own error is unknown for flash on apple-m4 (basis: datasheet)" in untimed.sentence
+    assert untimed.model_error_pct is None
 
 
 def test_a_floor_is_no_prediction_and_counters_on_real_hardware_are_one():

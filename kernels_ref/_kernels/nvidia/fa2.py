@@ -99,7 +99,7 @@ def plan(problem: Attention, config: Fa2Config, chip: Chip) -> Plan:
     shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": 1, "pack_gqa": swapped}
     shipped |= {"splits": 1} if varlen and not swapped else {}
     notes = departures("fa2", config, tiling, chip, chosen, shipped)
-    notes += _key_notes(problem, config, chip, wrapped=bool(after))
+    notes += _key_notes(problem, config, chip, wrapped=bool(after) or (not appends and stack.has_own_append(problem)))
     return Plan([*launches, *after], chosen, facts, notes=notes)
 
 

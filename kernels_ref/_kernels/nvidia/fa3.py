@@ -85,8 +85,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
     tiling = replace(tiling, max_parts=max(splits.values(), default=1))
 
     passes = _extra_passes(tiling, splits, chip) if varlen else 0
-    appends = stack.appends(problem, chip)
-    launches = [*appends]
+    launches = stack.appends(problem, chip)
     if problem.sequences and (varlen or (_masked(problem) and ceiling == 1)):
         launches.append(Launch("prepare", Items.of([(Task(reset_counter, counter=_COUNTER.at()), 0, 0)])))
     # MLA's softmax waits for its matmuls, but operand reads still run under them: its generation has its own share.
@@ -105,7 +104,7 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
     notes += fewer_splits(config, tiling.max_parts, _ONLY_A_CEILING if varlen else "a split needs a block of keys")
     if forced and config.pack_gqa is False:
         notes += no_effect(config, ["pack_gqa"], "fa3 always packs a call that may be split, or that gathers its pages")
-    if (config.tile_q or tiles[0] == height) and len(appends) < 2:
+    if (config.tile_q or tiles[0] == height) and not stack.has_own_append(problem):
         notes += no_effect(config, ["stack"], "its fork has the same tiles and launches for this call")
     if w.kv_dtype != w.dtype:
         notes.append(

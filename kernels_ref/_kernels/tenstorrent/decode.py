@@ -349,9 +349,9 @@ KERNEL = Kernel(
     marks=MARKS,
     generations={
         "tt-decode": Generation(
-            ("scores", "rescale", "finish", "merge", "merged", "step", "item", "copy"),
+            ("scores", "rescale", "merge", "merged", "step", "item", "copy"),
             DECODE,
-            {"scores": 200, "rescale": 300, "finish": 2_000, "merge": 1_500, "merged": 200},
+            {"scores": 200, "rescale": 300, "merge": 1_500, "merged": 200},
         ),
         "tt-decode-2024": Generation(
             ("scores", "step", "merge", "merged", "rescale", "item"),
