@@ -23,11 +23,13 @@ from hwspecs.support.units import (
 
 MAX_CORES = 16_384
 OPERATIONS = ("matmul", "alu", "exp")
-NUMBER_TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "bfp8", "bfp4")
+NUMBER_TYPES = ("fp64", "fp32", "fp16", "bf16", "fp8", "fp8-e5m2", "int8", "bfp8", "bfp4", "mxfp4", "nvfp4")
+# A matrix unit needs a rate for each of these. With none, the type is multiplied as the one beside it.
+_STAND_INS = {"fp8-e5m2": "fp8", "fp8": "bf16", "int8": "bf16", "mxfp4": "bf16", "nvfp4": "bf16"}
 
 OVERRIDE = "set by the user as an override"
 SPACES = ("scratch", "registers")
-Feature = Literal["warps", "warpgroups", "outer-products", "circular-buffers"]
+Feature = Literal["warps", "warpgroups", "outer-products", "circular-buffers", "reducing-loads"]
 Count = Annotated[int, Field(ge=1, le=MAX_CORES)]
 Shape = tuple[Count, Count, Count]
 
@@ -38,7 +40,7 @@ class Memory(Model):
     holds: str | None = Field(None, description="A memory space: scratch, registers, or one of the chip's own")
     capacity: Bytes
     reserved: SpareBytes = Field(0.0, description="Taken by firmware or the runtime")
-    bandwidth: BytesPerCycle | None = Field(None, description="For reading matmul operands")
+    bandwidth: BytesPerCycle | None = Field(None, description="For reading matmul operands, or their products")
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
@@ -128,7 +130,7 @@ class Triton(Model):
     """What Triton compiles for, and what limits the programs on a core beside its scratchpad and registers."""
 
     target: str = Field(pattern=r"^(cuda:\d{2,3}|hip:gfx[0-9a-f]{3,4})$", description="Such as cuda:90 or hip:gfx942")
-    warp_size: Literal[32, 64] = Field(32, description="Threads in a warp")
+    warp_size: int = Field(32, ge=32, le=64, multiple_of=32, description="Threads in a warp")
     warps: int = Field(64, ge=1, le=256, description="The most warps on one core at once")
     programs: int = Field(32, ge=1, le=256, description="The most programs on one core at once")
     schedulers: int = Field(4, ge=1, le=16, description="Each runs one warp at a time, on its share of the units")
@@ -186,6 +188,7 @@ class Chip(Model):
     exposed: float = Field(0.5, ge=0, le=1, description="What overlap leaves of the less busy units' time, if unfitted")
     clock: Hertz = Field(description="The highest")
     clock_droop: Droop = Field(0.0, description="How the clock period grows with matrix load, in 16-bit FLOPs")
+    clock_lag: Seconds = Field(0.0, description="The length of a launch that sees half of that droop")
     memories: dict[str, Memory]
     units: dict[str, Unit]
     port: Port
@@ -234,12 +237,31 @@ class Chip(Model):
         reach = {unit.kind: set(unit.reaches) for unit in self.units.values()}
         return len(reach) == 2 and all(reach.values()) and not set.intersection(*reach.values())
 
+    @property
+    def accumulators(self) -> Memory | None:
+        """The memory in which the matrix unit leaves products, if vector work has to fetch them from there."""
+        reach = {unit.kind: set(unit.reaches) for unit in self.units.values()}
+        own = reach.get("matrix", set()) - (reach.get("vector") or set(self.memories))
+        return next(
+            (memory for name, memory in self.memories.items() if name in own and memory.holds not in SPACES), None
+        )
+
+    def multiplied_as(self, format: str) -> str:
+        """The type in which operands of a type are multiplied. A rate that is just that of bf16 means widening."""
+        if format not in _STAND_INS:
+            return format
+        rates = (unit.rates for unit in self.units.values())
+        if any(own.get(f"matmul/{format}") not in (None, own.get("matmul/bf16")) for own in rates):
+            return format
+        return self.multiplied_as(_STAND_INS[format])
+
     def rate(self, operation: str, format: str = "", mode: str = "") -> Rate:
         """The most specific rate that any unit has for an operation on a number format in a mode.
 
         A rate for a mode alone is that of bf16. A type that the unit runs faster keeps its lead in the mode, one
         that it runs slower keeps its own limit, and one that it does not run goes to another unit.
         """
+        format = self.multiplied_as(format)
         for key in (f"{operation}/{format}/{mode}", f"{operation}/{mode}", f"{operation}/{format}", operation):
             for name, unit in self.units.items():
                 if key not in unit.rates:

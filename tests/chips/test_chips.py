@@ -11,8 +11,8 @@ from hwspecs._catalog import figures
 from hwspecs.support.units import BANDWIDTH, DURATION, SIZE
 
 
-def test_there_are_twelve_chips():
-    assert len(chip_names()) == 12
+def test_there_are_nineteen_chips():
+    assert len(chip_names()) == 19
 
 
 @pytest.mark.parametrize("name", chip_names())

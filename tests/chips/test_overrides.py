@@ -159,7 +159,7 @@ def test_letter_case_is_free_where_it_changes_no_meaning():
 
 @pytest.mark.parametrize(
     ("line", "offered"),
-    [("flash --hw b200", "h200"), ("flash --hw mi355x", "mi300x"), ("flash --dtype fp4", "fp8"), ("fa4", "fa3")],
+    [("flash --hw b100", "b200"), ("flash --hw mi350x", "mi355x"), ("flash --dtype fp4", "nvfp4"), ("fa5", "fa4")],
 )
 def test_another_model_number_is_not_taken_for_a_slip(line, offered, cli):
     message = cli(f"run {line}", status=2).stderr
@@ -167,7 +167,7 @@ def test_another_model_number_is_not_taken_for_a_slip(line, offered, cli):
 
 
 def test_the_remedy_for_an_unknown_chip_works(cli):
-    cli(re.search(r"`perfsim\s+([^`]+)`", cli("run flash --hw b200", status=2).stderr)[1])
+    cli(re.search(r"`perfsim\s+([^`]+)`", cli("run flash --hw b100", status=2).stderr)[1])
     cli("run flash --hw mine.toml")
 
 
