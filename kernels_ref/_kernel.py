@@ -15,13 +15,15 @@ from kernels_ref._marks import Generation, Mark
 from kernels_ref.ir.errors import KernelError, blamed
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention
-from kernels_ref.problems.problem import Problem
-from kernels_ref.problems.workload import Whole, WorkloadLike, field_name, given_fields, merge_fields
+from kernels_ref.problems.problem import Problem, refuse_fields
+from kernels_ref.problems.workload import FEATURES, Whole, WorkloadLike, field_name, given_fields, merge_fields
+
+MOST_STAGES = 8
 
 # The types of the keys that mean the same in every kernel.
 TileSize = Annotated[Whole, Field(ge=1, le=65_536)]
 Count = Annotated[Whole, Field(ge=1, le=16_384)]
-Stages = Annotated[Whole, Field(ge=1, le=8)]
+Stages = Annotated[Whole, Field(ge=1, le=MOST_STAGES)]
 Reduce = Literal["tree", "serial", "flat"]
 Switch = Annotated[bool, BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value)]
 
@@ -116,11 +118,23 @@ class Kernel:
     """The architectures that the real kernel is written for; on any other chip, a result is a what-if. None is all."""
     assumed: bool = False
     """Its design is partly a guess, so its results are never `calibrated`, whatever timings are fitted to it."""
+    takes: Collection[str] = ()
+    """Those of "top_k", "sinks" and "attention_chunk" that its plan carries out. It refuses the others."""
+    takes_if_latent: Collection[str] | None = None
+    """The same with a latent cache, if they differ."""
 
     def pose(self, workload: WorkloadLike) -> Problem:
         """The problem that a workload sets this kernel."""
         fields = merge_fields(self.problem.defaults, self.defaults, given_fields(workload))
-        return self.problem(self.problem.workload_type.parse(fields, "workload"))
+        parsed = self.problem.workload_type.parse(fields, "workload")
+        cache = "" if self.takes_if_latent is None else f", {'with' if parsed.latent else 'without'} a latent cache,"
+        refuse_fields(parsed.as_built_in(), self.lacks(parsed.latent), self.name + cache)
+        return self.problem(parsed)
+
+    def lacks(self, latent: bool) -> list[str]:
+        """The features of attention that it does not take."""
+        taken = self.takes_if_latent if latent and self.takes_if_latent is not None else self.takes
+        return [name for name in FEATURES if name not in taken]
 
     def key(self, given: object) -> str:
         """A config key in its one spelling, which need not be one that this kernel has."""

@@ -29,19 +29,23 @@ SHARED_MARKS = {
     "tile": Mark("Staging Q in and the output out", f"{EACH} elements", 500, 30),
     "gather": Mark("Address arithmetic for a paged cache", f"{EACH} elements", 500, 15),
     "token": Mark("A full thread block's work to write one token to the cache", "cycles", 30_000, 2_000),
+    "written": Mark("Its threads' turns through that token's heads", f"{EACH} elements", 2_000, 100),
     "parts": Mark("Fetching one more partial result in a merge launch", "cycles", 3_000, 200),
 }
 # The generations that lend their prices, most alike first. All leave the shared marks.
-_LATENT = ("fa3-mla", "flashinfer-mla")
-PREFILL = ("flash", "fa3", "fa2", "aiter-v3", "tt-prefill", "flash-decode", *_LATENT)
-DECODE = ("flash-decode", "fa3", "fa2", "tt-decode", "aiter-v3", "flash", *_LATENT)
+_LATENT = ("fa3-mla", "flashinfer-mla", "trtllm-mla")
+PREFILL = ("flash", "trtllm-prefill", "fa3", "fa2", "aiter-v3", "tt-prefill", "flash-decode", *_LATENT)
+DECODE = ("flash-decode", "trtllm-decode", "fa3", "fa2", "tt-decode", "aiter-v3", "flash", *_LATENT)
 
 
 class Generation(NamedTuple):
     """One body of a kernel's code, with constants of its own. A plan or a launch names the one that it runs."""
 
     fits: tuple[str, ...] = ()
-    """The constants that calibration fits: marks, "exposed" and "power". By default, the usual ones and its own."""
+    """The constants that calibration fits: marks, "exposed", "power", "streaming" and "setup".
+
+    By default, they are the usual ones and its own marks.
+    """
     borrows: tuple[str, ...] = PREFILL
     """On a chip where it has no timings, it takes the constants of the first of these that has some."""
     starts: Mapping[str, float] = {}

@@ -18,9 +18,9 @@ def operations(launch, kind):
     return [op for tasks in launch.groups for op, _ in tasks.program.ops if isinstance(op, kind)]
 
 
-def in_a_step(launch, kind):
-    """In one iteration of the first loop: the alu or exp instructions, or the scratchpad bytes that matmuls read."""
-    body = launch.groups[0].program.loops[1].body
+def in_a_step(launch, kind, loop=1):
+    """In one iteration of a loop: the alu or exp instructions, or the scratchpad bytes that matmuls read."""
+    body = launch.groups[0].program.loops[loop].body
     if kind == "matmul":
         return sum(op.read for op in body if isinstance(op, ir.Matmul))
     return sum(op.amount for op in body if isinstance(op, ir.Vector) and op.kind == kind)

@@ -1,4 +1,4 @@
-"""Checks that the tests of NVIDIA's four kernels share."""
+"""Checks that the tests of NVIDIA's kernels share."""
 
 import re
 

@@ -24,6 +24,9 @@ def attention(
     lengths: ArrayLike | None = None,
     lengths_q: ArrayLike | None = None,
     block_table: ArrayLike | None = None,
+    indices: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    attention_chunk: int | None = None,
     config: ConfigLike = None,
     hardware: ChipLike | None = None,
     **fields: Any,
@@ -32,10 +35,12 @@ def attention(
 
     The output has q's type, except that fp8 gives bf16 from a kernel that writes that, such as fa3.
     `lengths` and `lengths_q` give each sequence's keys and queries. With a `block_table`, k and v are
-    [pages, heads, page_size, dim]. `fields` are other workload fields, such as `softcap`, `layout`, `latent`,
-    or a `dtype` to compute in.
+    [pages, heads, page_size, dim]. `indices` are the keys that each query attends to, as [batch, seq, top_k] with -1
+    for none, and `sinks` a logit for each query head. `fields` are other workload fields, such as `softcap`, `layout`,
+    `latent`, or a `dtype` to compute in.
     """
     inputs = {"q": q, "k": k, "v": v, "lengths": lengths, "lengths_q": lengths_q, "block_table": block_table}
-    workload = {"causal": causal, "scale": scale, "window": window, **fields}
+    inputs |= {"indices": indices, "sinks": sinks}
+    workload = {"causal": causal, "scale": scale, "window": window, "attention_chunk": attention_chunk, **fields}
     done = execute(kernel, workload, config=config, hardware=hardware, inputs=inputs)
     return like_queries(done.output, q, widened=done.output.dtype != FORMATS[done.workload.dtype].dtype)

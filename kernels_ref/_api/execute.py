@@ -70,7 +70,7 @@ def execute(
         warnings.warn(note.removeprefix("Warning: "), RuntimeWarning, stacklevel=3)
     call = with_inputs(call, seed)
     problem, arrays = call.problem, call.arrays or {}
-    native(np.zeros(1), problem.output_format)  # so that loading a number type is not timed
+    native(np.zeros(1), problem.out.format)  # so that loading a number type is not timed
     start = time.perf_counter()
     exact = compute(call)[0] if backend == "numpy" else {"out": found.backends[backend](problem, arrays)}
     seconds = time.perf_counter() - start

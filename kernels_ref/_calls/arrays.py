@@ -17,12 +17,24 @@ from hwspecs.support.units import format_bytes
 from kernels_ref._calls.narrowing import narrowed
 from kernels_ref._kernel import Kernel
 from kernels_ref.ir.formats import FORMATS, Array
+from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.problem import Arrays, Problem
-from kernels_ref.problems.workload import Workload, WorkloadLike, given_fields, merge_fields
+from kernels_ref.problems.workload import FEATURES, Workload, WorkloadLike, given_fields, merge_fields
 
 MAX_ELEMENTS = 2**30
 _MAX_ARRAYS = 64
-_UNSHAPED = ("kv_dtype", "causal", "window", "scale", "softcap", "layout", "latent", "max_model_len")
+_UNSHAPED = (
+    "kv_dtype",
+    "causal",
+    "window",
+    "scale",
+    "softcap",
+    "layout",
+    "latent",
+    "max_model_len",
+    "attention_chunk",
+    "top_k",
+)
 
 # NumPy's file format has no name for these types: it keeps their bytes, and they are told apart by size.
 _UNNAMED = {2: FORMATS["bf16"], 1: FORMATS["fp8"]}
@@ -118,6 +130,9 @@ def pose(
     arrays = {str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None}
     given = ({} if isinstance(inputs, Mapping) else _saved_fields(inputs)) | given_fields(workload)
     typed = kernel.problem.workload_type.parse(given, "workload").given()
+    notes = [] if isinstance(inputs, Mapping) else _drop_features(kernel, given_fields(workload), typed, arrays)
+    if "indices" in arrays and (top_k := typed.pop("top_k", None)) not in (None, *arrays["indices"].shape[-1:]):
+        notes.append(f"top_k is {top_k}, but the array 'indices' has lists of another length, which are used.")
     # Plain float32 is how files usually carry a narrower type, so a kernel's own type comes first.
     carried = {f: kernel.defaults[f] for f in ("dtype", "kv_dtype") if f in kernel.defaults}
     if not isinstance(inputs, Mapping) and "dtype" not in typed:
@@ -136,13 +151,27 @@ def pose(
     for name, spec in specs.items():
         if name in arrays and spec.format == "int" and arrays[name].dtype.kind not in "iu":
             raise InputError(f"'{name}' holds {arrays[name].dtype}, but should hold whole numbers.")
-    rounded, notes = {}, []
+    rounded = {}
     for name in (name for name in arrays if name in specs):
         format = specs[name].format
         rounded[name], own = (arrays[name], []) if format == "int" else narrowed(name, arrays[name], format)
         notes += own
+    for name, (array, note) in problem.stand_ins(rounded).items():
+        rounded[name], notes = array, [*notes, *filter(None, [note])]
     problem.memory(rounded)  # for its checks of the shapes
+    problem.adopt(rounded)
     return problem, rounded, tuple(notes)
+
+
+def _drop_features(kernel: Kernel, asked: Mapping[str, Any], fields: dict[str, Any], arrays: Arrays) -> list[str]:
+    """A file may have been saved from another kernel. Take from it the features that this one lacks, and say so."""
+    notes = []
+    for name in kernel.lacks(bool(fields.get("latent"))) + [name for name in FEATURES if fields.get(name) is False]:
+        if not asked.get(name) and issubclass(kernel.problem, Attention):
+            saved, array = fields.pop(name, None), arrays.pop({"top_k": "indices"}.get(name, name), None)
+            if (saved or array is not None) and name not in asked:
+                notes.append(f"Warning: the inputs have {name}, which {kernel.name} lacks, so it runs without.")
+    return notes
 
 
 def generate(problem: Problem, seed: int) -> Arrays:
@@ -170,4 +199,6 @@ def _numeric(name: object, given: Any) -> Array:
 
 
 def _is_narrow(array: Array) -> bool:
-    return any(array.dtype.name == format.numpy_name for format in _UNNAMED.values())
+    return any(
+        array.dtype.name == format.numpy_name for format in FORMATS.values() if not hasattr(np, format.numpy_name)
+    )

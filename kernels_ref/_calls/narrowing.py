@@ -11,19 +11,21 @@ def narrowed(name: str, array: Array, format: str) -> tuple[Array, list[str]]:
     notes = _of_integers(name, array, FORMATS[format]) if array.dtype.kind in "iu" and array.itemsize <= 2 else []
     with np.errstate(over="ignore"):
         rounded = quantize(array, format)
-    if FORMATS[format].block or array.dtype.name != FORMATS[format].numpy_name:
+    if FORMATS[format].scaled or array.dtype.name != FORMATS[format].numpy_name:
         notes += _out_of_range(name, array, rounded, FORMATS[format])
     return rounded, notes
 
 
 def _of_integers(name: str, array: Array, format: Format) -> list[str]:
     """NumPy has no bf16 or fp8, so people save their bits as integers. Nothing in a file tells those from values."""
-    if 8 * array.itemsize == format.bits and not format.block:
+    if 8 * array.itemsize == format.bits and not format.scaled:
         module = "numpy" if hasattr(np, format.numpy_name) else "ml_dtypes"
         raise InputError(
             f"'{name}' holds {array.dtype}, which could be the bit patterns of {format.name} or whole numbers. Save "
             f"{name}.view({module}.{format.numpy_name}) for bit patterns, or {name}.astype(numpy.float32) for numbers."
         )
+    if format.name == array.dtype.name:
+        return []
     likely = FORMATS["bf16" if array.itemsize == 2 else "fp8"].numpy_name
     return [
         f"'{name}' holds {array.dtype}, and is read as whole numbers. If those are the bit patterns of a narrow type, "

@@ -69,9 +69,9 @@ class Call:
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        tensors = dict.fromkeys(tensor for launch in self.placed for tensor in launch.tensors)
+        views = (view for launch in self.placed for view in launch.views)
         shapes = {name: tensor.shape for name, tensor in self.problem.outputs.items()}
-        return lay_out(tensors, shapes, self.memory.get("block_table"))
+        return lay_out(views, shapes, self.memory.get("block_table"))
 
     @cached_property
     def launches(self) -> list[ir.Launch]:

@@ -25,6 +25,8 @@ _BUILT_IN = {
     "tt-prefill": "tenstorrent.prefill",
     "fa2": "nvidia.fa2",
     "fa3": "nvidia.fa3",
+    "fa4": "nvidia.fa4",
+    "trtllm-gen": "nvidia.trtllm",
     "flashinfer": "nvidia.flashinfer",
     "flashmla": "nvidia.flashmla",
     "moonmath": "amd.moonmath",
@@ -32,6 +34,7 @@ _BUILT_IN = {
     "amd-decode": "amd.decode",
     "typhoon-mla": "typhoon.plan",
     "mqa-logits": "logits.plan",
+    "top-k": "top_k.plan",
 }
 
 KernelLike = Kernel | str

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernels_ref._frontends.tiles.tensors import Tensor, View
+from kernels_ref._library.softmax import Output
 from kernels_ref._library.tiling import Tiling
 
 
@@ -28,15 +29,15 @@ class PaddedTiling(Tiling):
         object.__setattr__(self, "style", replace(self.style, staged=self.stages_queries * real / (padded or 1)))
 
     @cached_property
-    def _views(self) -> tuple[View, View, View | None, View]:
-        problem, share = self.problem, self.problem.workload.group // self.pack
+    def _views(self) -> tuple[View, View, View | None, Output]:
+        problem = self.problem
 
         def padded(view: View, width: int | None) -> View:
             return view.columns(0, view.shape[1], tile=width)
 
         return (
             padded((self.source or problem.q).at(pack=self.pack), self.width),
-            padded(problem.k.at(share=share), self.width),
-            None if problem.v is None else padded(problem.v.at(share=share), self.style.width_v),
-            padded((self.target or problem.out).at(pack=self.pack), self.style.width_v),
+            padded(self._cached(problem.k), self.width),
+            None if problem.v is None else padded(self._cached(problem.v), self.style.width_v),
+            self._output(padded((self.target or problem.out).at(pack=self.pack), self.style.width_v)),
         )

@@ -1,12 +1,12 @@
 """Online softmax: the running state, and the bodies that every flash-style kernel shares."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from kernels_ref._frontends.tiles.core import Core
-from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, View
+from kernels_ref._frontends.tiles.core import Core, Order
+from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, View
 from kernels_ref._frontends.tiles.tiles import Tile
 from kernels_ref.ir.formats import FORMATS, Rounding
 
@@ -14,6 +14,18 @@ from kernels_ref.ir.formats import FORMATS, Rounding
 LOWEST = -1e38
 # Weights are at most 1, and fp8 has few numbers below that; scaled up, small ones do not vanish.
 FP8_HEADROOM = 256.0
+
+
+class Shared(NamedTuple):
+    """K or V, of which an item fetches only its `part`. The others of its cluster fetch the rest."""
+
+    view: View
+    part: View
+    spread: bool
+    """Each keeps only its part."""
+
+
+Source = View | Shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +47,7 @@ class Style:
     convert_instructions: float = 0.5
     q_space: str = "scratch"
     v_space: str = "scratch"
-    k_order: Literal["rows", "columns"] = "rows"
+    k_order: Order = "rows"
     max_open: int = 0
     gather: bool = False
     """K and V are fetched row by row through the block table."""
@@ -47,14 +59,32 @@ class Style:
     """K and V are converted to Q's type, and written back to the scratchpad, before they are multiplied."""
     staged: float = 1.0
     """The share of the query tiles' rows that the core's own threads move in and out."""
+    accumulators: str = "registers"
+    """The memory space of the scores and of the output."""
 
     @property
     def weight_format(self) -> str:
-        return "bf16" if FORMATS[self.format].block else self.format
+        return "bf16" if FORMATS[self.format].scaled else self.format
 
     @property
     def state_format(self) -> str:
         return "fp64" if self.format == "fp64" else "fp32"
+
+    # A kernel that does one of these parts of a step in its own way overrides it.
+
+    def operand(self, core: Core, source: Source, block: Block, space: str = "scratch", order: Order = "rows") -> Tile:
+        """A block of K or V, ready to be multiplied."""
+        if isinstance(source, Shared):
+            tile = core.load_together(source.view[block], source.part[block], space=space, spread=source.spread)
+        else:
+            tile = core.load(source[block], space=space, order=order, max_open=self.max_open)
+        return core.move(core.convert(tile, self.format), "scratch") if self.widen else tile
+
+    def multiply(self, core: Core, rows: Tile, operand: Tile, into: Tile | None = None) -> Tile:
+        return core.matmul(rows, operand, into=into, mode=self.mode, rereads=self.rereads, space=self.accumulators)
+
+    def weigh(self, core: Core, state: "Softmax", scores: Tile, scale: float) -> tuple["Softmax", Tile]:
+        return state.weigh(core, scores, self, scale)
 
 
 class Softmax(NamedTuple):
@@ -70,7 +100,7 @@ class Softmax(NamedTuple):
         return cls(
             core.full(rows, 1, LOWEST, format=format),
             core.full(rows, 1, format=format),
-            core.full(rows, style.width_v, format=format),
+            core.full(rows, style.width_v, format=format, space=style.accumulators),
         )
 
     def weigh(self, core: Core, scores: Tile, style: Style, scale: float) -> tuple["Softmax", Tile]:
@@ -89,8 +119,7 @@ class Softmax(NamedTuple):
         return Softmax(top, total, self.output * decay), weights
 
     def accumulate(self, core: Core, weights: Tile, values: Tile, style: Style) -> "Softmax":
-        output = core.matmul(weights, values, into=self.output, mode=style.mode, rereads=style.rereads)
-        return self._replace(output=output)
+        return self._replace(output=style.multiply(core, weights, values, self.output))
 
     def merge(self, core: Core, other: "Softmax") -> "Softmax":
         """The state of both key ranges together."""
@@ -134,31 +163,24 @@ class Sweep(NamedTuple):
     mask: Mask | None
 
 
-def scan(core: Core, queries: Tile, k: View, v: View | None, sweeps: tuple[Sweep, ...], style: Style) -> Softmax:
+def scan(core: Core, queries: Tile, k: Source, v: Source | None, sweeps: tuple[Sweep, ...], style: Style) -> Softmax:
     """Attend from a tile of queries to some keys. With no `v`, values are the first columns of the keys."""
     state = Softmax.empty(core, queries.rows, style)
     for blocks, mask in sweeps:
         for block in core.loop(blocks, stages=style.stages):
             core.mark("step")
-            keys = _widened(core, core.load(k[block], order=style.k_order, max_open=style.max_open), style)
-            scores = core.matmul(queries, keys.T, mode=style.mode, rereads=style.rereads)
+            keys = style.operand(core, k, block, order=style.k_order)
+            scores = style.multiply(core, queries, keys.T)
             if style.softcap:
                 scores = core.tanh(scores * (style.scale / style.softcap))
             if mask:
                 scores = core.mask(scores, mask, block)
-            state, weights = state.weigh(core, scores, style, style.softcap or style.scale)
-            if v is None:
-                values = keys.columns(0, style.width_v)
-            else:
-                values = _widened(core, core.load(v[block], space=style.v_space, max_open=style.max_open), style)
+            state, weights = style.weigh(core, state, scores, style.softcap or style.scale)
+            values = keys.columns(0, style.width_v) if v is None else style.operand(core, v, block, style.v_space)
             if style.gather:
                 core.mark("gather", keys.size + (0 if v is None else values.size))
             state = state.accumulate(core, weights, values, style)
     return state
-
-
-def _widened(core: Core, tile: Tile, style: Style) -> Tile:
-    return core.move(core.convert(tile, style.format), "scratch") if style.widen else tile
 
 
 class WithLse(NamedTuple):
@@ -175,10 +197,38 @@ class WithLse(NamedTuple):
         return WithLse(self.out.rows(start, count, tile=tile), self.lse.rows(start, count, tile=tile))
 
 
-def deliver(core: Core, state: Softmax, to: View | Peer | WithLse, style: Style) -> None:
+class WithSinks(NamedTuple):
+    """An output, and the sink of each head that its rows take in turn, from head `phase` on."""
+
+    out: View
+    sinks: View
+    phase: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out.shape
+
+    def rows(self, start: int, count: int, *, tile: int | None = None) -> "WithSinks":
+        return WithSinks(self.out.rows(start, count, tile=tile), self.sinks, (self.phase + start) % self.sinks.shape[0])
+
+    def joined(self, core: Core, state: Softmax, style: Style) -> Softmax:
+        """A state with the sinks' weights in its sums. They have no values."""
+        sinks, rows = core.load(self.sinks, space="registers"), state.top.rows
+        turns = -(-(self.phase + rows) // sinks.rows)
+        logits = core.repeat(sinks.T, turns).reshape(turns * sinks.rows, 1).row_range(self.phase, rows)
+        weights = core.exp(logits, minus=state.top)
+        return state._replace(total=state.total + (weights * FP8_HEADROOM if style.format == "fp8" else weights))
+
+
+Output = View | WithLse | WithSinks
+
+
+def deliver(core: Core, state: Softmax, to: Output | Peer, style: Style) -> None:
     """Hand a state on: to a peer, to the output, or, if the view has room for its statistics, as a partial."""
     if isinstance(to, Peer):
         state.send(core, to, style)
+    elif isinstance(to, WithSinks):
+        deliver(core, to.joined(core, state, style), to.out, style)
     elif isinstance(to, WithLse):
         total = state.total * (1 / FP8_HEADROOM) if style.format == "fp8" else state.total
         core.mark("partial")
@@ -199,11 +249,11 @@ def attend(
     core: Core,
     *,
     q: View,
-    k: View,
-    v: View | None,
+    k: Source,
+    v: Source | None,
     sweeps: tuple[Sweep, ...],
     children: tuple[Peer, ...],
-    to: View | Peer | WithLse,
+    to: Output | Peer,
     style: Style,
 ) -> None:
     """One tile of queries over its share of the keys, merged with what its children send."""
@@ -216,9 +266,7 @@ def attend(
     deliver(core, state, to, style)
 
 
-def combine(
-    core: Core, *, partials: View, blocks: Blocks, out: View | WithLse, style: Style, alone: bool = False
-) -> None:
+def combine(core: Core, *, partials: View, blocks: Blocks, out: Output, style: Style, alone: bool = False) -> None:
     """Merge partial results from global memory in one round. A row's parts lie next to each other.
 
     A part that is `alone` is only normalised.

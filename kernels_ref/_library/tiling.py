@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, Tensor, View
 from kernels_ref._frontends.tiles.work import Body, Items, Launch, Task, check_item_count
 from kernels_ref._kernel import Reduce
-from kernels_ref._library.softmax import Style, Sweep, attend, combine
+from kernels_ref._library.softmax import Output, Style, Sweep, WithSinks, attend, combine
 from kernels_ref.problems.attention import Attention, Lengths
 
 MAX_TASKS = 300_000
 _MERGE_ROWS = 16
+
+Rows = TypeVar("Rows", bound=Output)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -91,6 +93,11 @@ class Tiling:
     def heads(self) -> int:
         return self.problem.workload.heads_q // self.pack
 
+    @property
+    def height(self) -> int:
+        """The rows that a query tile is padded to."""
+        return self.tile_q
+
     def tiles(self, lengths: Lengths) -> int:
         """The query tiles of one sequence and head."""
         return cdiv(lengths.queries * self.pack, self.tile_q)
@@ -103,8 +110,7 @@ class Tiling:
 
     def mask(self, lengths: Lengths, tile: int) -> Mask:
         """Which keys each row of a query tile sees."""
-        w, past = self.problem.workload, lengths.keys - lengths.queries
-        return Mask(lengths.keys, tile * self.tile_q, self.pack, past, w.causal, w.window)
+        return self.problem.mask(lengths, tile * self.tile_q, self.pack)
 
     def sweeps(self, lengths: Lengths, tile: int, blocks: range) -> tuple[Sweep, ...]:
         """`blocks` as runs: masked ones at the edges, and between them those that every row sees whole."""
@@ -115,10 +121,23 @@ class Tiling:
         runs = [(blocks.start, clear, mask), (clear, edge, None), (edge, blocks.stop, mask)]
         return tuple([Sweep(Blocks(a * size, min(b * size, lengths.keys), size), m) for a, b, m in runs if a < b])
 
-    def rows(self, view: View, lengths: Lengths, tile: int) -> View:
+    def rows(self, view: Rows, lengths: Lengths, tile: int) -> Rows:
         """One query tile's rows of a view."""
-        start = tile * self.tile_q
-        return view.rows(start, min(self.tile_q, lengths.queries * self.pack - start), tile=self.tile_q)
+        start, stop = self._rows(lengths, tile)
+        return cast(Rows, view.rows(start, stop - start, tile=self.height))
+
+    def extent(self, lengths: Lengths) -> int:
+        """The keys that a sequence's splits are laid over."""
+        return lengths.keys - self.problem.first_chunk(lengths) // self.tile_kv * self.tile_kv
+
+    @cached_property
+    def longest(self) -> int:
+        """The largest `extent`."""
+        return max(map(self.extent, self.problem.sequences), default=0)
+
+    def each_tile(self, lengths: Lengths, tasks: Callable[[int], list[Task]]) -> list[Task]:
+        """The `tasks` of each tile, the last and longest first."""
+        return [task for tile in reversed(range(self.tiles(lengths))) for task in tasks(tile)]
 
     def arguments(self, lengths: Lengths, tile: int, blocks: range | None = None) -> dict[str, Any]:
         """What `attend` needs for a query tile, to write its output."""
@@ -172,7 +191,7 @@ class Tiling:
     def items(self, tasks: Callable[[Lengths], Sequence[Task]] | None = None, order: str = "sht") -> Items:
         """Each sequence's `tasks` on each head; by default, its whole tiles, the last and longest first."""
         if tasks is None:
-            return self.items(lambda n: [self.task(n, tile) for tile in reversed(range(self.tiles(n)))], order)
+            return self.items(lambda n: self.each_tile(n, lambda tile: [self.task(n, tile)]), order)
         parts, total = [], 0
         check_item_count(self.heads * sum(map(len, self.problem.sequences.values())), what="work items or more")
         for lengths, sequences in self.problem.sequences.items():
@@ -191,8 +210,7 @@ class Tiling:
 
     def merge_tasks(self, lengths: Lengths, tile: int, parts: int, chip: Chip) -> list[Task]:
         """The tasks that merge a tile's first `parts` partial results into the output."""
-        start = tile * self.tile_q
-        stop = min(start + self.tile_q, lengths.queries * self.pack)
+        start, stop = self._rows(lengths, tile)
         room = chip.capacity("registers") / (4 * chip.resident)
         fitting = max(1, int(room // self.partial.bytes(1, self.partial.shape[3])))
         rows = min(max(1, fitting // parts), _MERGE_ROWS, self.tile_q, 1 << (stop - start - 1).bit_length())
@@ -226,10 +244,20 @@ class Tiling:
         return Tensor("partial", shape, self.style.state_format)
 
     @cached_property
-    def _views(self) -> tuple[View, View, View | None, View]:
-        problem, share = self.problem, self.problem.workload.group // self.pack
-        v = None if problem.v is None else problem.v.at(share=share)
-        return problem.q.at(pack=self.pack), problem.k.at(share=share), v, problem.out.at(pack=self.pack)
+    def _views(self) -> tuple[View, View, View | None, Output]:
+        problem = self.problem
+        v = None if problem.v is None else self._cached(problem.v)
+        return problem.q.at(pack=self.pack), self._cached(problem.k), v, self._output(problem.out.at(pack=self.pack))
+
+    def _cached(self, tensor: Tensor) -> View:
+        return tensor.at(share=self.problem.workload.group // self.pack)
+
+    def _output(self, out: View) -> Output:
+        return WithSinks(out, self.problem.sinks.at(pack=self.pack)) if self.problem.sinks else out
+
+    def _rows(self, lengths: Lengths, tile: int) -> tuple[int, int]:
+        """A tile's first row, and one past its last."""
+        return tile * self.tile_q, min((tile + 1) * self.tile_q, lengths.queries * self.pack)
 
     def _tokens(self, lengths: Lengths, tile: int) -> tuple[int, int]:
         """The first and last token in a tile."""

@@ -20,6 +20,7 @@ def write_tokens(core: Core, *, pairs: tuple[tuple[View, View], ...], rows: Bloc
     for block in core.loop(rows, stages=1):
         tiles = [core.load(source[block], space="registers") for source, _ in pairs]
         core.mark("token", times=tiles[0].rows * blocks_a_row)
+        core.mark("written", sum(tile.size for tile in tiles))
         for tile, (_, cache) in zip(tiles, pairs, strict=True):
             core.store(cache[block], tile)
 

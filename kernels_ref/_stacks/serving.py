@@ -22,6 +22,10 @@ class Stack:
 
     lags = False
     """Its fork of FlashAttention-2 is older than the source that the plan follows."""
+    splits_automatically = False
+    """It asks FlashAttention-4 to choose a number of splits."""
+    knows_no_lengths = False
+    """It gives a decode kernel the model's limit as the longest length."""
 
     def has_own_append(self, problem: Attention) -> bool:
         """Whether its `appends` are other than a plain copy."""
@@ -34,6 +38,10 @@ class Stack:
     def around_packed_decode(self, tiling: PaddedTiling, chip: Chip) -> Wrapped:
         """The launches before a call that sees a group's heads as tokens, its tiling, and the launches after."""
         return [], tiling, []
+
+    def latent_queries(self, problem: Attention, chip: Chip) -> tuple[list[Launch], Tensor | None]:
+        """The launches that put MLA's two parts of Q side by side, for a kernel that takes them so, and where."""
+        return [], None
 
     def tile_rows(self, shipped: int, rows: int, width: int) -> int:
         """The height of a persistent kernel's tile, for `rows` packed query rows of this width."""
@@ -48,7 +56,7 @@ class _Fork(Stack):
 
 
 class _Vllm(_Fork):
-    lags = True
+    lags = splits_automatically = True
 
     def has_own_append(self, problem: Attention) -> bool:
         return bool(problem.new)
@@ -72,6 +80,12 @@ class _Vllm(_Fork):
 
 
 class _Sglang(_Fork):
+    knows_no_lengths = True
+
+    def latent_queries(self, problem: Attention, chip: Chip) -> tuple[list[Launch], Tensor | None]:
+        joined = _twin(problem.q, "q_joined")
+        return [replace(copy_tokens("join q", problem, [(problem.q, joined)], chip), chained=True)], joined
+
     def has_own_append(self, problem: Attention) -> bool:
         """Its fused write needs K and V of one width. Otherwise each is made contiguous, then scattered."""
         return len({tensor.shape[3] for tensor in problem.new}) > 1

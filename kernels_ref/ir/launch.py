@@ -53,7 +53,7 @@ class Tasks:
             loops = (0 if span.loop is None else nest[span.loop] for span in (a.rows, a.columns))
             shape = (a.rows.size, a.columns.size, a.padded, not a.buffer.on_chip)
             facts.append((nest[-1] if nest else 0, *loops, *shape, *a.buffer.encoding))
-        scope, down, across, height, width, padded, travels, *encoding = np.array(facts, np.int64).reshape(-1, 10).T
+        scope, down, across, height, width, padded, travels, *encoding = np.array(facts, np.int64).reshape(-1, 11).T
 
         def covered(first: int, stop: int, most: Array) -> Array:
             return np.where(padded, most, np.clip(self.places[..., stop] - self.places[..., first], 0, most))

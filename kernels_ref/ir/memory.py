@@ -1,12 +1,13 @@
 """Global memory: buffers, and the rectangles of them that loads and stores name."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeVar
 
 import numpy as np
 
 from kernels_ref.ir.affine import Affine
-from kernels_ref.ir.formats import BLOCK, FORMATS, Array
+from kernels_ref.ir.formats import FORMATS, Array
 
 Number = TypeVar("Number", int, Array)
 Role = Literal["input", "output", "temporary"]
@@ -37,15 +38,22 @@ class Buffer:
         return self.alias_of or self.name
 
     @property
-    def encoding(self) -> tuple[int, int, int]:
+    def encoding(self) -> tuple[int, int, int, int]:
         """What `row_bytes` needs beside the columns."""
         format = FORMATS[self.format]
-        return format.bits, int(format.block), self.row_extra
+        return (
+            format.bits,
+            format.block or 1,
+            format.block_bytes * bool(format.block),
+            format.row_bytes + self.row_extra,
+        )
 
 
-def row_bytes(columns: Number, bits: Number | int, blocked: Number | int, extra: Number | int) -> Number:
-    """The bytes of some columns of one row. A block format adds an exponent for each block."""
-    size: Number = (columns * bits + 7) // 8 + blocked * ((columns + BLOCK - 1) // BLOCK) + extra * (columns > 0)
+def row_bytes(
+    columns: Number, bits: Number | int, block: Number | int, scale: Number | int, extra: Number | int
+) -> Number:
+    """The bytes of some columns of one row, with `scale` more for each block."""
+    size: Number = (columns * bits + 7) // 8 + scale * ((columns + block - 1) // block) + extra * (columns > 0)
     return size
 
 
@@ -57,6 +65,8 @@ class Table:
     rows: Array
     page: int = 0
     """The positions that one entry stands for, if a core has to follow entries as it goes."""
+    lists: int = 0
+    """If it holds lists that each pick some of the rows: the positions of one. Each list begins a run."""
 
     @staticmethod
     def of(starts: Array, rows: Array, page: int = 0) -> "Table":
@@ -66,6 +76,13 @@ class Table:
         follows = (np.diff(rows) == np.diff(starts)) & (rows[:-1] >= 0)
         kept = np.append(True, ~follows)
         return Table(starts[kept], rows[kept], page)
+
+    @cached_property
+    def hulls(self) -> tuple[Array, Array]:
+        """For each list: the lowest row that it picks, and one past the highest. An empty one has them crossed."""
+        firsts, real = self.run(np.arange(0, self.starts[-1], self.lists)), self.rows[:-1] >= 0
+        low = np.minimum.reduceat(np.where(real, self.rows[:-1], np.iinfo(np.int64).max), firsts)
+        return low, np.maximum.reduceat(real * (self.rows[:-1] + np.diff(self.starts)), firsts)
 
     def run(self, positions: Array | int) -> Array:
         """The number of the run that each position lies in."""

@@ -35,6 +35,8 @@ class Matmul:
     handed: int = 0
     """The bytes that it takes from the vector unit and gives to it."""
     stage: str = ""
+    operands: tuple[str, str] | None = None
+    """The types that they are stored in, where one may have to be converted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,8 @@ class Mark:
     reader: bool = False
     """It holds up the core's later loads, and not the item's arithmetic."""
     stage: str = ""
+    busy: bool = False
+    """It takes the vector unit, so that other items on the core wait too."""
 
 
 @dataclass(frozen=True, slots=True)

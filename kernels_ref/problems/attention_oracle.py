@@ -41,11 +41,18 @@ def reference(w: Workload, arrays: Arrays, score: Score, inner: Attend) -> tuple
                 newest = keys - queries + tokens[:, None] if w.causal else np.full((len(tokens), 1), keys - 1)
                 age = newest - np.arange(keys)
                 seen = (age >= 0) & (age < (w.window or keys))
+                position = keys - queries + tokens[:, None]
+                if w.attention_chunk:
+                    seen &= position // w.attention_chunk == np.arange(keys) // w.attention_chunk
+                times = _times_listed(arrays["indices"][b, tokens], keys) if w.top_k else 1
                 q = arrays["q"][b, heads, first : tokens[-1] + 1].astype(np.float64)
                 at = (b, heads, slice(first, tokens[-1] + 1))
-                behind = keys - queries + tokens[:, None] - np.arange(keys)
-                adjust = partial(_adjusted, score, np.arange(w.heads_q)[heads, None, None], behind)
-                expected[at], tolerance[at] = inner(q, k, v, seen, w.scale or 1.0, w.softcap, w.dtype, adjust)
+                behind, terms = position - np.arange(keys), (k, v, seen & (times > 0))
+                adjust = partial(_adjusted, score, np.arange(w.heads_q)[heads, None, None], behind, times)
+                if w.sinks:
+                    terms = _one_more_key(*terms)
+                    adjust = partial(_with_sink, adjust, arrays["sinks"][heads, None, None])
+                expected[at], tolerance[at] = inner(q, *terms, w.scale or 1.0, w.softcap, w.dtype, adjust)
     return expected, tolerance
 
 
@@ -79,7 +86,7 @@ def attend(
         out, mass, noise = weights @ v, weights @ np.abs(v), np.sqrt(weights**2 @ v**2)
 
         stored = FORMATS[written or format]
-        operand = FORMATS["bf16" if FORMATS[format].block else format]
+        operand = FORMATS["bf16" if FORMATS[format].scaled else format]
         arithmetic = FORMATS["fp64" if format == "fp64" else "fp32"]
         rounding = operand.roundoff * (4 * noise + 3 * np.abs(out) + mass / 32)
         largest = np.where(seen, size, 0).max(axis=-1, keepdims=True)
@@ -87,11 +94,25 @@ def attend(
         return out, stored.step(np.abs(out) + rounding) + rounding + summing
 
 
-def _adjusted(score: Score, heads: Array, distances: Array, scores: Array) -> Array:
+def _adjusted(score: Score, heads: Array, distances: Array, times: Array | int, scores: Array) -> Array:
+    """A key that is listed several `times` weighs as much as that many."""
     try:
-        return np.broadcast_to(score(scores, heads, distances), scores.shape)
+        return np.asarray(np.broadcast_to(score(scores, heads, distances), scores.shape) + np.log(times))
     except Exception as error:
         raise blamed(error) from error
+
+
+def _one_more_key(k: Array, v: Array, seen: Array) -> tuple[Array, Array, Array]:
+    """A sink is a key that every query sees, with a score that is given and a value of zero."""
+    return np.pad(k, [(0, 1), (0, 0)]), np.pad(v, [(0, 1), (0, 0)]), np.pad(seen, [(0, 0), (0, 1)], constant_values=1)
+
+
+def _with_sink(adjust: Callable[[Array], Array], sinks: Array, scores: Array) -> Array:
+    return np.concatenate([adjust(scores[..., :-1]), np.broadcast_to(sinks, (*scores.shape[:-1], 1))], axis=-1)
+
+
+def _times_listed(lists: Array, keys: int) -> Array:
+    return np.array([np.bincount(own[(own >= 0) & (own < keys)].astype(int), minlength=keys) for own in lists])
 
 
 def _cache(w: Workload, arrays: Arrays, name: str, b: int, head: int) -> Array:

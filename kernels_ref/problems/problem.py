@@ -96,6 +96,13 @@ class Problem(ABC):
             if spec.format != "int"
         }
 
+    def stand_ins(self, arrays: Arrays) -> dict[str, tuple[Array, str]]:
+        """For the arrays that a user may leave out, and did: what takes their place, and a note that says so."""
+        return {}
+
+    def adopt(self, arrays: Arrays) -> None:  # noqa: B027
+        """Take from a user's arrays what a plan needs beside the workload."""
+
     @abstractmethod
     def memory(self, arrays: Arrays) -> Arrays:
         """The inputs as the executor addresses them, by tensor name: [sequences, heads, rows, width].
@@ -161,7 +168,7 @@ def compare(output: Array, expected: Array, tolerance: Array, **metrics: float) 
 
 def refuse_others(workload: Workload, taken: Collection[str], who: str) -> None:
     """Refuse the fields that a problem does not read, so that none is ignored."""
-    refuse_fields(workload, [name for name in Workload.model_fields if name not in taken], who)
+    refuse_fields(workload.as_built_in(), [name for name in Workload.model_fields if name not in taken], who)
 
 
 def refuse_fields(workload: Workload, names: Collection[str], who: str) -> None:
@@ -172,7 +179,9 @@ def refuse_fields(workload: Workload, names: Collection[str], who: str) -> None:
 
 
 def native(values: Array, format: str) -> Array:
-    """Values as the NumPy type that holds a format."""
+    """Values as the NumPy type that holds a format. Indices stay as they are."""
+    if values.dtype.kind == "i":
+        return values
     if format == "bf16":  # a cast would rewrite the bits of a NaN
         bits: Array = (quantize(values, format).view(np.uint32) >> 16).astype(np.uint16)
         return bits.view(FORMATS[format].dtype)

@@ -1,5 +1,6 @@
 """The shapes and types of one call, under the names that Python, tables and flags all use."""
 
+import inspect
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -29,6 +30,8 @@ _SPELLINGS = {
     "sliding_window": "window",
     "is_causal": "causal",
 }
+# A kernel has to say that it takes these.
+FEATURES = ("top_k", "sinks", "attention_chunk")
 # Other ways to give seq_kv.
 RELATIVE_LENGTHS = ("cur_pos", "own_tokens")
 
@@ -116,6 +119,12 @@ class Workload(Model):
     latent: bool = Field(False, description="V is the first head_dim_v columns of K (absorbed MLA)")
     shared_prefix: Annotated[Whole, Field(ge=0)] = Field(0, description="Leading keys stored once for all")
     kv_append: bool = Field(False, description="First append the new tokens' K and V to the cache")
+    top_k: Length | None = Field(None, description="A query attends to at most this many selected keys")
+    top_k_overlap: float = Field(
+        0.0, ge=0, le=1, description="The share of a query's selected keys that the next selects too, beyond chance"
+    )
+    sinks: bool = Field(False, description="Each query head has a learned logit in its softmax")
+    attention_chunk: Length | None = Field(None, description="A query sees only the keys of its chunk of this length")
     kv_lora_rank: Width | None = Field(None, description="MLA's latent width (typhoon-mla)")
     rope_dim: Width | None = Field(None, description="MLA's RoPE width (typhoon-mla)")
     max_model_len: Length | None = Field(None, description="The length of an output row (mqa-logits)")
@@ -152,6 +161,17 @@ class Workload(Model):
     def replace(self, **changes: object) -> "Workload":
         """A copy with some fields changed. Defaults follow the change."""
         return self.parse(merge_fields(self.given(), changes))
+
+    def as_built_in(self) -> Self:
+        """Without the features whose names a subclass has declared again, for a meaning of its own."""
+        own = {
+            name
+            for kind in type(self).__mro__
+            if issubclass(kind, Workload) and kind is not Workload
+            for name in inspect.get_annotations(kind)
+        }
+        unset = {name: Workload.model_fields[name].default for name in own.intersection(FEATURES)}
+        return self.model_copy(update=unset) if unset else self
 
     @property
     def queries(self) -> tuple[int, ...]:

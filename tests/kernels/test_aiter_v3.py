@@ -146,3 +146,11 @@ def test_it_fits_every_chip_and_its_resolved_config_repeats(name):
     done = execute(KERNEL, workload, hardware=name, check=True)
     assert done.check.passed
     assert planned(done.config, load_chip(name), **workload).config == done.config
+
+
+@pytest.mark.parametrize(("widths", "tiles"), [((128, 128), (256, 64)), ((192, 128), (128, 128))])
+def test_the_mi355x_has_other_tiles_and_one_rounding(widths, tiles):
+    workload = {"heads_q": 2, "seq_q": 300, "causal": True, "head_dim": widths[0], "head_dim_v": widths[1]}
+    usual, truncating = (prepare("aiter-v3", "mi355x", workload, own) for own in ({}, {"rounding": "rtz"}))
+    assert (usual.config["tile_q"], usual.config["tile_kv"]) == tiles and not usual.what_if
+    assert (checked_output(usual) == checked_output(truncating)).all() and "no effect" in truncating.plan.notes[0]

@@ -112,7 +112,7 @@ def test_tma_needs_whole_blocks_in_a_page_and_several_tiles(page, tokens, tma):
 
 @pytest.mark.parametrize(("tokens", "varlen", "packed"), [(256, False, False), (160, False, True), (256, True, True)])
 def test_heads_are_packed_where_it_fills_tiles(tokens, varlen, packed):
-    s = planned("fa3", {"heads_q": 8, "heads_kv": 2, "seq_q": tokens}, {"varlen": varlen})
+    s = planned("fa3", {"heads_q": 8, "heads_kv": 2, "seq_q": tokens}, {"varlen": varlen, "multicast": False})
     assert s.config["pack_gqa"] == packed
     readers = 2 * -(-4 * tokens // 128) if packed else 8 * -(-tokens // 128)
     assert counted(s).read["k"] == readers * tokens * 128 * 2
@@ -215,7 +215,7 @@ def test_a_split_sequence_has_no_sections(varlen):
     ],
 )
 def test_every_key_acts_or_says_why(workload):
-    assert_every_key_acts_or_says_why("fa3", workload, STACK_KEYS)
+    assert_every_key_acts_or_says_why("fa3", workload, STACK_KEYS | {"multicast": [True, False]})
 
 
 @pytest.mark.parametrize(
@@ -278,3 +278,15 @@ def test_mla_reads_the_latent_cache_once_a_row_tile():
 def test_refusals(workload, text):
     with pytest.raises(Refusal, match=text):
         planned("fa3", workload, {"varlen": False})
+
+
+def test_pairs_of_thread_blocks_halve_the_requested_keys_and_values():
+    paired, alone = (planned("fa3", {"heads_q": 16, "seq_q": "8k"}, {"multicast": own}) for own in (None, False))
+    assert [counted(s).read["k"] + counted(s).read["v"] for s in (paired, alone)] == [2 * 2**30, 4 * 2**30]
+    assert (paired.launches[0].cluster, paired.scratch_bytes) == (2, alone.scratch_bytes)
+    assert_sound("fa3", {"heads_q": 2, "seq_q": 250, "seq_kv": 300, "head_dim": 120})
+
+
+@pytest.mark.parametrize("change", [{"causal": True}, {"head_dim": 64}, {"seq_q": 8192 + 128}, {"dtype": "fp8"}])
+def test_other_calls_have_no_pairs(change):
+    assert not planned("fa3", {"heads_q": 16, "seq_q": "8k"} | change).config["multicast"]

@@ -12,7 +12,7 @@ from hwspecs import chip_names
 from kernels_ref import Refusal, Softmax, attention, execute
 from kernels_ref._library import tiling
 from kernels_ref.interface import prepare
-from kernels_ref.ir.formats import FORMATS
+from kernels_ref.ir.formats import NUMBER_TYPES
 
 
 @st.composite
@@ -29,7 +29,7 @@ def calls(draw):
         "seq_kv": [count and count + prefix for count in own],
         "head_dim": width,
         "head_dim_v": draw(st.integers(1, width)),
-        "dtype": draw(st.sampled_from(list(FORMATS))),
+        "dtype": draw(st.sampled_from(NUMBER_TYPES)),
         "causal": draw(st.booleans()),
         "window": draw(st.none() | st.integers(1, 60)),
         "softcap": draw(st.sampled_from([None, None, 5.0])),
@@ -39,6 +39,9 @@ def calls(draw):
         "latent": draw(st.booleans()),
         "shared_prefix": prefix,
         "kv_append": append,
+        "top_k": draw(st.none() | st.integers(1, 70)),
+        "sinks": draw(st.booleans()),
+        "attention_chunk": draw(st.none() | st.integers(1, 60)),
     }
     config = {
         "tile_q": draw(st.sampled_from([None, 5, 16])),
@@ -51,7 +54,7 @@ def calls(draw):
     return workload, config, draw(st.sampled_from(chip_names()))
 
 
-@settings(max_examples=120)
+@settings(max_examples=160)
 @given(calls())
 def test_awkward_calls_match_the_oracle_and_never_beat_the_floor(call):
     workload, config, chip = call
@@ -105,8 +108,8 @@ def forget_to_rescale(patch):
 
 
 def see_one_key_too_many(patch):
-    mask = tiling.Mask
-    patch.setattr(tiling, "Mask", lambda *fields: dataclasses.replace(own := mask(*fields), past=own.past + 1))
+    mask = tiling.Tiling.mask
+    patch.setattr(tiling.Tiling, "mask", lambda *given: dataclasses.replace(own := mask(*given), past=own.past + 1))
 
 
 def scale_slightly_wrong(patch):

@@ -98,7 +98,7 @@ def test_each_row_tile_reads_the_latent_cache_once(heads, readers):
     ("workload", "text"),
     [
         ({"latent": False}, "latent is false, but flashmla reads V from inside K"),
-        ({"head_dim": 512}, "head_dim is 512 and head_dim_v 512, but .* takes 576 and 512"),
+        ({"head_dim": 544}, "head_dim is 544 and head_dim_v 512, but .* takes 576 and 512"),
         ({"page_size": 16}, "page_size is 16, but flashmla takes pages of 64"),
         ({"dtype": "fp32"}, "dtype is fp32, but flashmla takes fp16 or bf16"),
         ({"kv_dtype": "fp8"}, "kv_dtype is fp8, but with dtype bf16 flashmla takes a cache of bf16"),

@@ -266,3 +266,10 @@ def test_bad_arrays(arrays, change, message):
 def test_the_contest_has_two_cases():
     with pytest.raises(InputError, match="no case 3"):
         contest_workload(3)
+
+
+@pytest.mark.parametrize("shape", [{"seq_q": "70|9", "seq_kv": "600|5"}, {"seq_kv": 900, "page_size": 64}])
+def test_blackwell_runs_deepgemm_with_five_stages(shape):
+    call = prepare("mqa-logits", "b200", {"heads_q": 32, "dtype": "fp8"} | shape)
+    checked_output(call)
+    assert (call.config["schedule"], call.config["stages"], call.what_if) == ("deepgemm", 5, False)

@@ -31,7 +31,9 @@ def run_copy(size=1000, claimed=None):
     return x, y
 
 
-@pytest.mark.parametrize("chip", ["a100", "h100", "h200", "h20", "l40s", "mi300x"])
+@pytest.mark.parametrize(
+    "chip", ["a100", "h100", "h200", "h20", "l40s", "b200", "gb300", "rtx-pro-6000", "mi300x", "mi355x"]
+)
 def test_each_chip_computes_and_times(chip):
     with perfsim.capture(chip) as launches:
         q, k, v = prefill.inputs(1, 2, 100)
@@ -43,7 +45,7 @@ def test_each_chip_computes_and_times(chip):
     assert result.flops == 2 * 3 * 4 * 64 * 64 * 128
     assert result.read_bytes("requested", "K") == 2 * (64 + 100) * 256
     assert result.time_us > result.floor_us > 0 and result.triton_version == triton.__version__
-    instruction = {"a100": "mma", "l40s": "mma", "mi300x": "mfma"}.get(chip, "wgmma")
+    instruction = perfsim.load_chip(chip).units["matrix" if chip.startswith("mi") else "tensor"].instruction
     assert [result.plan["instruction"]] == list(result.instructions) == [instruction]
     assert result.plan["shared_bytes"] == result.scratch_bytes > 0 and 32 < result.plan["registers"] <= 512
 

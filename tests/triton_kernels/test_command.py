@@ -37,7 +37,9 @@ def run(cli):
 
 
 def test_a_chip_with_no_target_is_refused_with_those_that_have_one(run):
-    assert "These chips do: a100, h100, h20, h200, l40s, mi300x" in words(run("", "--hw wormhole-n150", 2))
+    assert "These chips do: a100, b200, b300, gb200, gb300, h100, h20, h200, l40s, mi300x, mi325x" in words(
+        run("", "--hw wormhole-n150", 2)
+    )
 
 
 def test_without_triton_it_says_how_to_install_it(run, monkeypatch):

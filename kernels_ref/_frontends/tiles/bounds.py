@@ -18,7 +18,7 @@ def check_bounds(skeleton: Skeleton, slots: Sequence[Any], rows: Array, reach: A
     firsts, used = first_parameters(slots), reach[1] >= 0
     rows, (sequences, heads) = rows[used].T, reach[:, used].reshape(2, 2, -1)
     for op in dict.fromkeys(flow.op for flow in skeleton.recorder.flows if isinstance(flow.op, Transfer)):
-        (tensor, pack, share, stride, joined, _, line), own = slots[op.slot]._place, rows[firsts[op.slot] :]
+        (tensor, pack, share, stride, joined, _, line, *_), own = slots[op.slot]._place, rows[firsts[op.slot] :]
         for index, lengths, what in zip(op.indices, (own[DOWN + 1], own[ACROSS + 1]), ("rows", "columns"), strict=True):
             if index is not None and (over := (stops := rows[firsts[index.slot] + STOP]) > lengths).any():
                 raise KernelError(

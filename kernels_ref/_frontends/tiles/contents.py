@@ -14,7 +14,7 @@ def fill(layouts: Mapping[str, Layout], arrays: Mapping[str, Array], buffer: Buf
     """What a buffer holds at first. Memory is strict: what neither the arrays nor a kernel have written is NaN."""
     name, layout = buffer.name, layouts[buffer.name]
     if name in arrays:
-        values = _pooled(layout, arrays) if layout.pooled else _fitted(arrays[name], layout.shape)
+        values = _pooled(layout, arrays) if layout.pooled else _woven(layout, _fitted(arrays[name], layout.shape))
         # A cache takes the new tokens that come with it.
         writable = buffer.role != "input" or f"{name}_new" in layouts or f"{name}_new" in arrays
         return Contents(values.reshape(buffer.rows, buffer.width), writable)
@@ -25,7 +25,14 @@ def fill(layouts: Mapping[str, Layout], arrays: Mapping[str, Array], buffer: Buf
 
 def as_tensor(rows: Array, layout: Layout, shape: tuple[int, ...]) -> Array:
     """A plain tensor of this shape, from its buffer's rows."""
-    return _fitted(rows.reshape(layout.shape), shape)
+    sequences, heads, tokens, width = layout.shape
+    by_head = rows.reshape(sequences, heads // layout.woven, tokens, layout.woven, width).swapaxes(2, 3)
+    return _fitted(by_head.reshape(layout.shape), shape)
+
+
+def _woven(layout: Layout, array: Array) -> Array:
+    sequences, heads, tokens, width = layout.shape
+    return array.reshape(sequences, heads // layout.woven, layout.woven, tokens, width).swapaxes(2, 3)
 
 
 def _fitted(array: Array, shape: tuple[int, ...]) -> Array:

@@ -51,6 +51,18 @@ class Core:
         value = self._values.load(view) if self._values else None
         return self._make(op, (), view.shape, view.format, value, self._space(space), view.name)
 
+    def load_together(self, view: View, part: View, *, space: str = "scratch", spread: bool = False) -> Tile:
+        """Read a tile with the other items of a cluster. This one fetches `part`, and gets the rest from them.
+
+        A tile that is `spread` stays in the cores that fetched it, as for a product that they compute together.
+        """
+        op = self._transfer(True, part)
+        value = self._values.load(view) if self._values else None
+        holders = view.shape[1] // part.shape[1] if spread else 1
+        tile = self._tile(view.shape, view.format, value, self._space(space), view.name, "", True, holders)
+        self._record(op, (), (tile,))
+        return tile
+
     def store(self, view: View, tile: Tile, *, rounding: Rounding = "rtne") -> None:
         """Write a tile to global memory, in the tensor's format."""
         op = self._transfer(False, view)
@@ -94,15 +106,17 @@ class Core:
             self, (integer("rows", rows), integer("width", width)), self._known(format), "scratch", -1, "", None
         )
 
-    def full(self, rows: int, width: int, fill: float = 0.0, *, format: str = "fp32") -> Tile:
+    def full(self, rows: int, width: int, fill: float = 0.0, *, format: str = "fp32", space: str = "registers") -> Tile:
         """A tile of one value."""
         rows, width = integer("rows", rows), integer("width", width)
         self._known(format)
         value = quantize(np.full((rows, width), fill), format) if self._values else None
-        return self._make(self._alu(rows * width), (), (rows, width), format, value)
+        return self._make(self._alu(rows * width), (), (rows, width), format, value, self._space(space))
 
-    def matmul(self, a: Tile, b: Tile, *, into: Tile | None = None, mode: str = "", rereads: int = 1) -> Tile:
-        """`a @ b`, added to `into` if given. `rereads` is how often `b` is read from the scratchpad."""
+    def matmul(
+        self, a: Tile, b: Tile, *, into: Tile | None = None, mode: str = "", rereads: int = 1, space: str = "registers"
+    ) -> Tile:
+        """`a @ b` in `space`, added to `into` if given. `rereads` is how often `b` is read from the scratchpad."""
         shape = (a.shape[0], b.shape[1])
         if a.shape[1] != b.shape[0] or (into is not None and into.shape != shape):
             raise slip(f"cannot multiply {a} by {b}" + (f" into {into}." if into is not None else ". Is a .T missing?"))
@@ -117,13 +131,32 @@ class Core:
         handed = sum(tile._bytes() for tile in (a, b) if tile._maker == "vector")
         handed += 4 * shape[0] * shape[1] * (into is None or into._maker == "vector")
         check_at_least(0, rereads=rereads)
-        op = Matmul((*shape, a.shape[1]), format, mode, read, handed, self._stage)
-        return self._make(op, operands, shape, _wide(operands), value, in_place=into is not None)
+        op = Matmul((*shape, a.shape[1]), format, mode, read, handed, self._stage, (a.format, b.format))
+        return self._make(op, operands, shape, _wide(operands), value, self._space(space), in_place=into is not None)
 
     def apply(self, function: Callable[..., Any], *operands: Tile | float, instructions: float = 1) -> Tile:
         """Any elementwise NumPy function, at a stated number of instructions an element."""
         check_at_least(0, instructions=instructions)
         return self._map("alu", function, operands, instructions)
+
+    def rescale(self, accumulator: Tile, factors: Tile) -> Tile:
+        """`accumulator * factors`, where those are nearly always 1 and the work is then left out. It costs nothing."""
+        value = accumulator._value * factors._value if self._values else None
+        op, space = self._alu(0), accumulator.space
+        tile = self._make(op, (accumulator, factors), accumulator.shape, accumulator.format, value, space)
+        tile._maker = accumulator._maker
+        return tile
+
+    def compute(self, function: Callable[..., Any], *tiles: Tile, like: Tile, instructions: float) -> Tile:
+        """Any NumPy function of whole tiles, such as a histogram, at a stated number of instructions in all.
+
+        Its result has the shape, format and space of `like`.
+        """
+        check_at_least(0, instructions=instructions)
+        value = quantize(function(*[tile._value for tile in tiles]), like.format) if self._values else None
+        if value is not None and value.shape != like.shape:
+            raise slip(f"the function gave a shape of {value.shape}, but `like` has {like.shape}.")
+        return self._make(self._alu(instructions), tiles, like.shape, like.format, value, like.space)
 
     def maximum(self, a: Tile, b: Tile | float) -> Tile:
         return self._map("alu", np.maximum, (a, b), 1)
@@ -140,14 +173,22 @@ class Core:
     def log(self, tile: Tile) -> Tile:
         return self._map("exp", np.log, (tile,), 1)
 
-    def convert(self, tile: Tile, format: str, *, rounding: Rounding = "rtne", instructions: float = 0.5) -> Tile:
+    def convert(
+        self,
+        tile: Tile,
+        format: str,
+        *,
+        rounding: Rounding = "rtne",
+        instructions: float = 0.5,
+        space: str = "registers",
+    ) -> Tile:
         """Round to another format. The default cost is one instruction for two elements."""
         check_choice("rounding mode", rounding, _ROUNDINGS)
         check_at_least(0, instructions=instructions)
         if tile.format == self._known(format):
             return tile
         value = quantize(tile._value, format, rounding) if self._values else None
-        return self._make(self._alu(tile.size * instructions), (tile,), tile.shape, format, value)
+        return self._make(self._alu(tile.size * instructions), (tile,), tile.shape, format, value, self._space(space))
 
     def move(self, tile: Tile, space: str, *, instructions: float = 0) -> Tile:
         """A copy in another memory space."""
@@ -155,11 +196,11 @@ class Core:
         op = self._alu(tile.size * instructions)
         return self._make(op, (tile,), tile.shape, tile.format, tile._value, self._space(space))
 
-    def row_max(self, tile: Tile) -> Tile:
-        return self._reduce(tile, (tile.rows, 1), lambda x: x.max(axis=1, keepdims=True))
+    def row_max(self, tile: Tile, *, instructions: float = 1) -> Tile:
+        return self._reduce(tile, (tile.rows, 1), lambda x: x.max(axis=1, keepdims=True), instructions)
 
-    def row_sum(self, tile: Tile) -> Tile:
-        return self._reduce(tile, (tile.rows, 1), lambda x: x.sum(axis=1, keepdims=True))
+    def row_sum(self, tile: Tile, *, instructions: float = 1) -> Tile:
+        return self._reduce(tile, (tile.rows, 1), lambda x: x.sum(axis=1, keepdims=True), instructions)
 
     def fold(self, tile: Tile, group: int, how: Literal["sum", "max"] = "sum") -> Tile:
         """Reduce each run of `group` rows to one."""
@@ -209,14 +250,17 @@ class Core:
             value = behind.astype(scores._value.dtype)
         return self._make(self._alu(scores.size), (), scores.shape, _wide((scores,)), value)
 
-    def mark(self, name: str, elements: float | None = None, *, times: float = 1, reader: bool = False) -> None:
+    def mark(
+        self, name: str, elements: float | None = None, *, times: float = 1, reader: bool = False, busy: bool = False
+    ) -> None:
         """Leave a mark for a profile to price: `times` over, and if `elements` is given, for each 1,024 of them.
 
-        It stalls the work item. A `reader` mark holds up the core's later loads instead.
+        It stalls the work item. A `reader` mark holds up the core's later loads instead, and a `busy` one takes
+        the vector unit, so that other items on the core wait too.
         """
         amount = times if elements is None else times * elements / 1024
         check_at_least(0, times=times, elements=elements or 0)
-        self._record(Mark(name, amount, reader, self._stage), ())
+        self._record(Mark(name, amount, reader, self._stage, busy), ())
 
     def merged(self, *tiles: Tile) -> None:
         """Note that these tiles are the outcome of one merge of partial results: one reduction round."""
@@ -256,9 +300,12 @@ class Core:
                 raise slip(f"the function gave a shape of {value.shape}, but must be elementwise: {rows, width}.")
         return self._make(Vector(kind, rows * width * cost, mode, self._stage), tiles, (rows, width), format, value)
 
-    def _reduce(self, tile: Tile, shape: tuple[int, int], function: Callable[[Array], Array]) -> Tile:
+    def _reduce(
+        self, tile: Tile, shape: tuple[int, int], function: Callable[[Array], Array], instructions: float = 1
+    ) -> Tile:
+        check_at_least(0, instructions=instructions)
         value = function(tile._value) if self._values else None
-        return self._make(self._alu(tile.size), (tile,), shape, _wide((tile,)), value)
+        return self._make(self._alu(tile.size * instructions), (tile,), shape, _wide((tile,)), value)
 
     def _alu(self, amount: float) -> Vector:
         return Vector("alu", amount, "", self._stage)
@@ -318,8 +365,9 @@ class Core:
         name: str,
         maker: str,
         staged: bool,
+        holders: int = 1,
     ) -> Tile:
-        tile = Tile(self, shape, format, space, -1, maker, value)
+        tile = Tile(self, shape, format, space, -1, maker, value, holders)
         if recorder := self._recorder:
             name = name or f"{shape[0]} x {shape[1]} {format} values"
             tile._number = recorder.hold(name, space, tile._bytes(), staged)

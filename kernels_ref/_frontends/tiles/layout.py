@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kernels_ref._frontends.tiles.tensors import Tensor
+from kernels_ref._frontends.tiles.tensors import Picks, Place, Tensor, View
 from kernels_ref.ir import Array, Buffer, Table
 
 Shape = tuple[int, int, int, int]
@@ -24,7 +24,9 @@ class Layout:
     shape: Shape
     copies: int
     block_table: Array | None
-    _tables: dict[tuple[Tensor, bool], Table | None] = field(default_factory=dict)
+    woven: int = 1
+    """Heads that are only ever used together. Their rows lie token by token, so that a tile of them is one run."""
+    _tables: dict[tuple[Tensor, bool | Picks], Table | None] = field(default_factory=dict)
 
     @property
     def pooled(self) -> bool:
@@ -66,6 +68,29 @@ class Layout:
             self._tables[tensor, joined] = self._table(tensor, joined)
         return self._tables[tensor, joined]
 
+    def picked(self, tensor: Tensor, picks: Picks) -> Table:
+        """From the positions of some lists to the rows of head 0. A run is cut wherever it leaves a page."""
+        if (known := self._tables.get((tensor, picks))) is not None:
+            return known
+        starts, counts, sequence = picks.starts, picks.counts, picks.starts // picks.length
+        if table := self.table(tensor, False):
+            first = sequence * tensor.shape[2] + picks.rows
+            lowest = table.run(first)
+            pieces = table.run(first + counts - 1) + 1 - lowest
+            owner = np.repeat(np.arange(len(first)), pieces)
+            run = lowest[owner] + np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]
+            begin = np.maximum(first[owner], table.starts[run])
+            starts, rows = starts[owner] + begin - first[owner], table.rows[run] + begin - table.starts[run]
+        else:
+            rows = sequence * self.sequence_stride + picks.rows
+        # Where a list's runs end early, or it has none, a run of no memory follows.
+        lists = np.arange(tensor.shape[0] * picks.lists + 1) * picks.size
+        filled = np.bincount(picks.starts // picks.size, counts, len(lists)).astype(np.int64)
+        gaps = (lists + filled)[filled < picks.size]
+        at = np.searchsorted(starts, gaps)
+        made = self._tables[tensor, picks] = Table(np.insert(starts, at, gaps), np.insert(rows, at, -1), 1, picks.size)
+        return made
+
     def _table(self, tensor: Tensor, joined: bool) -> Table | None:
         sequences, _, rows, _ = tensor.shape
         lengths = _lengths(tensor)
@@ -103,18 +128,27 @@ class Layout:
         return np.asarray(np.arange(table.shape[1]) < self._page_counts[:, None])
 
 
-def lay_out(tensors: Iterable[Tensor], least: Mapping[str, Shape], block_table: Array | None) -> dict[str, Layout]:
+def lay_out(views: Iterable[View], least: Mapping[str, Shape], block_table: Array | None) -> dict[str, Layout]:
     """A layout for each name, with room for every tensor of that name, and for its shape in `least`."""
-    named: dict[str, list[Tensor]] = {}
-    for tensor in tensors:
-        named.setdefault(tensor.name, []).append(tensor)
+    named: dict[str, dict[Place, None]] = {}
+    for view in views:
+        named.setdefault(view.name, {})[view._place] = None
     layouts = {}
-    for name, (first, *rest) in named.items():
+    for name, places in named.items():
+        first, *rest = dict.fromkeys(place.tensor for place in places)
         shapes = [first.shape, *(tensor.shape for tensor in rest), least.get(name, first.shape)]
         sequences, heads, rows, width = map(max, *shapes)
         copies = sequences if any(tensor.copied for tensor in (first, *rest)) else 1
         layouts[name] = Layout(first, (sequences, heads, rows, width), copies, block_table if first.page_size else None)
+        layouts[name].woven = _woven(layouts[name], list(places))
     return layouts
+
+
+def _woven(layout: Layout, places: list[Place]) -> int:
+    pack = places[0].pack
+    alike = all(own.pack == own.stride == pack and own.aligned and not own.joined for own in places)
+    whole = not layout.pooled and all(_lengths(own.tensor).min() == own.tensor.shape[2] for own in places)
+    return pack if alike and whole and layout.shape[1] % pack == 0 else 1
 
 
 def _lengths(tensor: Tensor) -> Array:

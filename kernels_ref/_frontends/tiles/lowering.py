@@ -64,19 +64,21 @@ class Addresses:
         return part
 
     def _access(self, view: View, first: int, down: Index | None, across: Index | None) -> ir.Access:
-        tensor, pack, share, stride, joined, whole, _ = view._place
+        tensor, pack, share, stride, joined, whole, _, picks, _ = view._place
         layout = self._layouts[tensor.name]
-        table, base, entry = layout.table(tensor, joined), Affine(), Affine()
+        table = layout.picked(tensor, picks) if picks else layout.table(tensor, joined)
+        base, entry = Affine(), Affine()
         if tensor.shape[1] > 1:
             step = layout.head_stride
             base = coordinate(1 + self._shares.index(share), stride * step) + parameter(first + HEADS, step)
         if tensor.shape[0] > 1 and not joined:
-            step = layout.sequence_stride if table is None else tensor.shape[2]
+            step = layout.sequence_stride if table is None else picks.length if picks else tensor.shape[2]
             own = coordinate(0, step) + parameter(first + SEQUENCES, step)
             base, entry = (base + own, entry) if table is None else (base, own)
         rows = self._span(first + DOWN, view._down.tile, down)
         columns = self._span(first + ACROSS, view._across.tile, across)
-        return ir.Access(layout.buffer(tensor), rows, columns, base, pack, layout.head_stride, table, entry, whole)
+        ways = pack // layout.woven
+        return ir.Access(layout.buffer(tensor), rows, columns, base, ways, layout.head_stride, table, entry, whole)
 
     def _span(self, extent: int, tile: int, index: Index | None) -> ir.Span:
         start = parameter(extent)
@@ -89,7 +91,7 @@ class Addresses:
 
 def head_shares(placed: Placed) -> list[int]:
     """Each number by which some view of a launch divides an item's head."""
-    return sorted({slot._place.share for own in placed.samples for slot in own.slots if isinstance(slot, View)})
+    return sorted({view._place.share for view in placed.views})
 
 
 def lower(placed: Placed, layouts: Mapping[str, Layout]) -> ir.Launch:
@@ -97,20 +99,23 @@ def lower(placed: Placed, layouts: Mapping[str, Layout]) -> ir.Launch:
     members: dict[Skeleton, list[int]] = {}
     for number, recorded in enumerate(placed.tasks):
         members.setdefault(recorded.skeleton, []).append(number)
-    groups = []
+    groups, sizes = [], np.array([task.count for task in items.tasks])
     for skeleton, numbers in members.items():
         rows = np.array([parameters(placed.tasks[number].slots) for number in numbers], np.int64)
         slots = placed.tasks[numbers[0]].slots
-        check_bounds(skeleton, slots, rows, placed.reach[:, numbers])
+        if sizes[numbers].max() > 1:
+            rows = np.concatenate([placed.tasks[number].parameter_rows() for number in numbers])
+        check_bounds(skeleton, slots, rows, placed.reach[:, np.repeat(numbers, sizes[numbers])])
         groups.append(ir.Tasks(ir.Program(*Addresses(slots, layouts, shares).lower(skeleton.recorder.parts)), rows))
-    renumbered = np.argsort(np.concatenate(list(members.values())))
+    order = np.concatenate(list(members.values()))
+    firsts = (np.cumsum(sizes[order]) - sizes[order])[np.argsort(order)]
     coordinates = np.empty((len(items), 1 + len(shares)), np.int32)
     for column, values in enumerate([items.sequence, *(items.head // share for share in shares)]):
         coordinates[:, column] = values
     return ir.Launch(
         name=launch.name,
         groups=groups,
-        task=renumbered[items.task],
+        task=firsts[items.task] + items.members,
         coordinates=coordinates,
         cores=placed.cores,
         resident=placed.resident,

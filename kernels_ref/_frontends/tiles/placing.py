@@ -34,9 +34,12 @@ class Placed:
         return list({recorded.skeleton: recorded for recorded in self.tasks}.values())
 
     @cached_property
+    def views(self) -> list[View]:
+        return [slot for recorded in self.samples for slot in recorded.slots if isinstance(slot, View)]
+
+    @cached_property
     def tensors(self) -> list[Tensor]:
-        views = (slot for recorded in self.samples for slot in recorded.slots if isinstance(slot, View))
-        return list(dict.fromkeys(view._place.tensor for view in views))
+        return list(dict.fromkeys(view._place.tensor for view in self.views))
 
     @property
     def cores(self) -> int:

@@ -14,7 +14,6 @@ from kernels_ref._frontends.tiles.lowering import Addresses, head_shares
 from kernels_ref._frontends.tiles.placing import Placed
 from kernels_ref._frontends.tiles.recorder import Index, Recorder
 from kernels_ref._frontends.tiles.skeleton import Skeleton, run_body
-from kernels_ref._frontends.tiles.slots import parameters
 from kernels_ref._frontends.tiles.tensors import View
 from kernels_ref.ir import Array
 
@@ -61,14 +60,16 @@ def run(placed: Placed, lowered: ir.Launch, layouts: Mapping[str, Layout], memor
     """Run every item. With `watch` the run is recorded, and the launch that comes back holds just what it did."""
     tasks, shares = list(placed.tasks), head_shares(placed)
     addresses = {own.skeleton: Addresses(own.slots, layouts, shares) for own in placed.samples}
+    members, rows = placed.launch.items.members, [row for tasks in lowered.groups for row in tasks.parameters]
 
     def run_item(item: int, team: Team) -> None:
         number = placed.launch.items.task[item]
-        task, skeleton, slots = recorded = placed.tasks[number]
-        where = parameters(slots), lowered.coordinates[item].tolist()
+        recorded = placed.tasks[number]
+        task, skeleton = recorded.task.member(int(members[item])), recorded.skeleton
+        where = rows[lowered.task[item]].tolist(), lowered.coordinates[item].tolist()
         recorder = Recorder(False, placed.chip.spaces) if watch else None
-        run_body(task, recorder, _Item(memory, addresses[skeleton], *where, task.rank, team))
-        if recorder and not recorded.agrees_with(recorder):
+        slots = run_body(task, recorder, _Item(memory, addresses[skeleton], *where, task.rank, team))
+        if recorder and not recorded._replace(slots=slots).agrees_with(recorder):
             tasks[number] = recorded._replace(skeleton=Skeleton(recorder, placed.chip, DIFFERS))
 
     run_items(lowered, run_item)

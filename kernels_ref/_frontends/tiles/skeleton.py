@@ -14,8 +14,10 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.core import Core, Values
 from kernels_ref._frontends.tiles.footprint import Footprint, copies_that_fit, footprint
 from kernels_ref._frontends.tiles.recorder import Enough, Recorder, actions, expanded, iterations
+from kernels_ref._frontends.tiles.slots import between
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.work import Task
+from kernels_ref.ir import Array
 from kernels_ref.ir.errors import KernelError, blamed
 from kernels_ref.ir.errors import source_of as source_of
 
@@ -41,6 +43,11 @@ class Recorded(NamedTuple):
     task: Task
     skeleton: Skeleton
     slots: list[Any]
+    last: list[Any] | None = None
+    """For a series: what fills the slots of its last task."""
+
+    def parameter_rows(self) -> Array:
+        return between(self.slots, self.last or self.slots, self.task.count)
 
     def agrees_with(self, unrolled: Recorder) -> bool:
         return unrolled.parts == expanded(self.skeleton.recorder.parts, self.slots)
@@ -75,6 +82,11 @@ class Studio:
         self._unrolled_ops = 0
 
     def record(self, task: Task) -> Recorded:
+        if task.count > 1:
+            first, last = self.record(task.member(0)), self.record(task.member(task.count - 1))
+            if first.skeleton is not last.skeleton:
+                raise KernelError(f"{source_of(task.body)}: the tasks of a series do different things. Split it.")
+            return first._replace(task=task, last=last.slots)
         slots: list[Any] = []
         masks: list[Mask] = []
         key = (task.body, *task.arguments, _signature(tuple(task.arguments.values()), slots, masks))
@@ -199,7 +211,7 @@ def _numbered(value: Any, slots: list[Any], sealed: bool) -> Any:
     if kind is View:
         copy = View(value._place, value._shift, value._down, value._across)
     elif kind is Blocks:
-        copy = Blocks(value._start, value._stop, value.size)
+        copy = Blocks(value._start, value._stop, value.size, at_least=value._at_least)
     elif kind is Peer:
         copy = Peer(value._rank)
     elif isinstance(value, tuple | list):

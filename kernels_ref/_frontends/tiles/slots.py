@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from kernels_ref._frontends.tiles.tensors import Blocks, View
+from kernels_ref.ir import Array
 
 # Where each number lies among those of its slot. An extent is its start, and then its length. A peer has its rank.
 DOWN, ACROSS, SEQUENCES, HEADS = 0, 2, 4, 5
@@ -21,6 +24,16 @@ def parameters(slots: Sequence[Any]) -> list[int]:
         else:
             row.append(slot._rank)
     return row
+
+
+def between(first: Sequence[Any], last: Sequence[Any], count: int) -> Array:
+    """The rows of `count` tasks whose numbers go in even steps from those of one to those of another."""
+    low, high = (np.array(parameters(slots), np.int64) for slots in (first, last))
+    rows: Array = low + (high - low) * np.arange(count)[:, None] // max(1, count - 1)
+    for slot, at in zip(first, first_parameters(first), strict=False):
+        if type(slot) is Blocks:
+            rows[:, at + COUNT] = np.maximum(slot._at_least, -((rows[:, at + START] - rows[:, at + STOP]) // slot.size))
+    return rows
 
 
 def first_parameters(slots: Sequence[Any]) -> list[int]:

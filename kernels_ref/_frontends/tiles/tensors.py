@@ -24,6 +24,25 @@ class Unfoldable(BaseException):
 
 
 @dataclass(frozen=True, eq=False)
+class Picks:
+    """For each sequence, `lists` lists of its own rows, each with room for `size`. They are held as runs.
+
+    Run n is `counts[n]` rows from `rows[n]` on. It lies at position `starts[n]` of all the lists, end to end.
+    """
+
+    lists: int
+    size: int
+    starts: Array
+    rows: Array
+    counts: Array
+
+    @property
+    def length(self) -> int:
+        """The positions of one sequence."""
+        return self.lists * self.size
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """An array in global memory, shaped [sequences, heads, rows, width]. An axis of 1 serves all items."""
 
@@ -89,19 +108,31 @@ class Tensor:
         shift: int = 0,
         joined: bool = False,
         whole: bool = False,
+        picks: Picks | None = None,
     ) -> "View":
         """The rows that belong to a work item's sequence and head.
 
         The item's head h selects head `h // share * stride + offset`, of its sequence plus `shift`.
         `pack` interleaves that many consecutive heads, so that rows are (token, head) pairs; `stride`
         defaults to it. `joined` runs the tokens of all sequences together. `whole` moves padding too.
+        With `picks`, the rows are those of a sequence's lists, one list after another.
         """
         sequences, _, rows, width = self.shape
         pack, share = integer("pack", pack, 1), integer("share", share, 1)
         stride = pack if stride is None else integer("stride", stride, -math.inf)
         shift, offset = integer("shift", shift, -math.inf), integer("offset", offset, -math.inf)
-        tokens = sum(self.lengths or (rows,) * sequences) if joined else rows
-        place = Place(self, pack, share, stride, joined, whole, caller() if min(shift, offset) < 0 else "")
+        tokens = sum(self.lengths or (rows,) * sequences) if joined else picks.length if picks else rows
+        place = Place(
+            self,
+            pack,
+            share,
+            stride,
+            joined,
+            whole,
+            caller() if min(shift, offset) < 0 else "",
+            picks,
+            offset % pack == 0,
+        )
         return View(place, (shift, offset), Extent(0, tokens * pack, tokens * pack), Extent(0, width, width))
 
 
@@ -116,6 +147,9 @@ class Place(NamedTuple):
     whole: bool
     line: str
     """Where it was made, if it reaches back. Whether that goes too far depends on the items."""
+    picks: Picks | None
+    aligned: bool
+    """Its first head is a multiple of `pack`, if its stride is."""
 
 
 class Extent(NamedTuple):
@@ -198,14 +232,18 @@ class View:
 
 
 class Blocks:
-    """Positions `start` to `stop` in blocks of `size`, for `core.loop`. The last block is padded."""
+    """Positions `start` to `stop` in blocks of `size`, for `core.loop`. The last block is padded.
 
-    __slots__ = ("_count", "_slot", "_start", "_stop", "size")
+    If that makes fewer than `at_least`, empty blocks follow.
+    """
 
-    def __init__(self, start: int, stop: int, size: int) -> None:
+    __slots__ = ("_at_least", "_count", "_slot", "_start", "_stop", "size")
+
+    def __init__(self, start: int, stop: int, size: int, *, at_least: int = 0) -> None:
         start, stop, size = integer("start", start), integer("stop", stop, -math.inf), integer("size", size, 1)
         self._start, self._stop, self.size = start, max(start, stop), size
-        self._count = -(-(self._stop - start) // size)
+        self._at_least = at_least and integer("at_least", at_least)
+        self._count = max(self._at_least, -(-(self._stop - start) // size))
         self._slot = -1
 
     def __bool__(self) -> bool:
@@ -246,6 +284,8 @@ class Mask:
     """Keys that come before token 0."""
     causal: bool = False
     window: int | None = None
+    chunk: int | None = None
+    """A row sees only the keys in its own run of this many."""
 
     def positions(self, rows: int) -> Array:
         """Each row's own position among the keys."""
@@ -254,7 +294,11 @@ class Mask:
     def bounds(self, rows: int) -> tuple[Array, Array]:
         """For each row, the first key that it sees and one past the last."""
         high = np.minimum(self.positions(rows) + 1, self.keys) if self.causal else np.full(rows, self.keys)
-        return high - (self.window or self.keys), high
+        low = high - (self.window or self.keys)
+        if self.chunk:
+            first = self.positions(rows) // self.chunk * self.chunk
+            return np.maximum(low, first), np.minimum(high, first + self.chunk)
+        return low, high
 
 
 class Peer:

@@ -17,7 +17,7 @@ class Tile:
     A body cannot look at a tile's values: the same body also runs with shapes alone.
     """
 
-    __slots__ = ("_core", "_maker", "_number", "_value", "format", "shape", "space")
+    __slots__ = ("_core", "_holders", "_maker", "_number", "_value", "format", "shape", "space")
     __array_ufunc__ = None  # so that `numpy_scalar * tile` comes here
 
     def __init__(
@@ -29,7 +29,9 @@ class Tile:
         number: int,
         maker: str,
         value: Any,
+        holders: int = 1,
     ) -> None:
+        self._holders = holders  # the cores of a cluster that each keep a part of it
         self._core, self._number, self._maker, self._value = core, number, maker, value
         self.shape, self.format, self.space = shape, format, space
 
@@ -97,10 +99,10 @@ class Tile:
         return f"<{self.rows} x {self.width} {self.format} tile in {self.space}>"
 
     def _bytes(self) -> int:
-        return FORMATS[self.format].bytes(*self.shape)
+        return FORMATS[self.format].bytes(*self.shape) // self._holders
 
     def _alias(self, shape: tuple[int, int], value: Any) -> "Tile":
-        return Tile(self._core, shape, self.format, self.space, self._number, self._maker, value)
+        return Tile(self._core, shape, self.format, self.space, self._number, self._maker, value, self._holders)
 
     def _within(self, start: int, count: int, axis: int) -> None:
         if start < 0 or count < 1 or start + count > self.shape[axis]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,43 @@ class Task:
     def __init__(self, body: Body, /, *, rank: int = 0, team: int = 0, **arguments: Any) -> None:
         self.body, self.rank, self.team, self.arguments = body, rank, team, arguments
 
+    @property
+    def count(self) -> int:
+        """The tasks that it stands for."""
+        return 1
+
+    def member(self, number: int) -> "Task":
+        return self
+
+
+class Series(Task):
+    """A task for each of some `indices`. Where their views and blocks begin and end goes in even steps.
+
+    Only the first and the last are made and recorded, so a plan may have a task for each of a million tokens.
+    """
+
+    __slots__ = ("_indices", "_make")
+
+    def __init__(self, make: Callable[[int], Task], indices: range) -> None:
+        self._make, self._indices, first = make, indices, make(indices[0])
+        super().__init__(first.body, **first.arguments)
+
+    @property
+    def count(self) -> int:
+        return len(self._indices)
+
+    def member(self, number: int) -> Task:
+        return self._make(self._indices[number])
+
+
+def even_runs(*values: Array) -> list[range]:
+    """Cut some indices into runs, over each of which all `values` go in even steps and stay on one side of 0."""
+    steps, signs = np.diff(np.array(values)), np.array(values) > 0
+    breaks = np.asarray(np.diff(signs).any(axis=0))
+    breaks[1:] |= np.diff(steps).any(axis=0)
+    edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), signs.shape[1]]
+    return [range(start, stop) for start, stop in pairwise(edges) if start < stop]
+
 
 @dataclass(frozen=True, eq=False)
 class Items:
@@ -38,21 +76,29 @@ class Items:
     sequence: Array
     head: Array
     core: Array | None = None
+    member: Array | None = None
+    """Which task of its series each one is, if there are any series."""
 
     def __len__(self) -> int:
         return len(self.task)
 
+    @property
+    def members(self) -> Array:
+        return np.zeros(len(self), np.int32) if self.member is None else self.member
+
     @staticmethod
     def grid(tasks: Sequence[Task], sequences: int | ArrayLike, heads: int | ArrayLike, order: str = "sht") -> "Items":
         """Every task on every sequence and head. `order` names those three axes, slowest first."""
-        axes = {"t": np.arange(len(tasks)), "s": _indices(sequences), "h": _indices(heads)}
+        counts = np.array([getattr(task, "count", 1) for task in tasks], np.int64)
+        axes = {"t": np.repeat(np.arange(len(tasks)), counts), "s": _indices(sequences), "h": _indices(heads)}
         if sorted(order) != sorted(axes):
             raise slip(f"order is '{order}', but should arrange the letters s, h and t.")
         shape = [len(axes[letter]) for letter in order]
         check_item_count(shape[0] * shape[1] * shape[2])
         picks = np.indices(shape, np.int32).reshape(3, -1)
         task, sequence, head = (axes[letter][picks[order.index(letter)]] for letter in "tsh")
-        return Items(tuple(tasks), task, sequence, head)
+        member = picks[order.index("t")] - (np.cumsum(counts) - counts)[task] if (counts > 1).any() else None
+        return Items(tuple(tasks), task, sequence, head, member=member)
 
     @staticmethod
     def of(items: Iterable[tuple[Task, int, int]]) -> "Items":
@@ -79,14 +125,15 @@ class Items:
             np.concatenate([part.sequence for part in filled]),
             np.concatenate([part.head for part in filled]),
             np.concatenate(cores) if cores else None,
+            np.concatenate([part.members for part in filled]) if any(p.member is not None for p in filled) else None,
         )
 
     def take(self, indices: ArrayLike) -> "Items":
         """Some of the items, or all in another order."""
         at = np.asarray(indices)
         at = at if at.size else at.astype(int)
-        core = None if self.core is None else self.core[at]
-        return Items(self.tasks, self.task[at], self.sequence[at], self.head[at], core)
+        core, member = (None if own is None else own[at] for own in (self.core, self.member))
+        return Items(self.tasks, self.task[at], self.sequence[at], self.head[at], core, member)
 
     def on(self, cores: ArrayLike) -> "Items":
         """The same items, each fixed to a core. A core runs its own one at a time, in order."""

@@ -1,4 +1,4 @@
-"""AITER v3, AMD's assembly forward attention for CDNA3: K and V in the scratchpad, and causal tiles in pairs."""
+"""AITER v3, AMD's assembly forward attention for CDNA 3 and 4: K and V in the scratchpad, and causal tiles in pairs."""
 
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ class _Shipped(NamedTuple):
     keys: int
     balanced: bool
     """Causal tiles go in pairs, and heads may be swizzled. Otherwise each tile stands alone, heads fastest."""
+    rounds_itself: bool = False
+    """One instruction rounds two values to nearest, so there is no choice of rounding."""
 
 
 # By type, key width and value width.
@@ -31,6 +33,12 @@ _SHIPPED = {
     ("bf16", 128, 128): _Shipped(256, 32, balanced=True),
     ("bf16", 192, 128): _Shipped(128, 32, balanced=False),
     ("fp8", 128, 128): _Shipped(256, 64, balanced=True),
+}
+_CDNA4 = "gfx950"
+# Its fp8 kernel is assumed to be the older one.
+_SHIPPED_CDNA4 = _SHIPPED | {
+    ("bf16", 128, 128): _Shipped(256, 64, balanced=True, rounds_itself=True),
+    ("bf16", 192, 128): _Shipped(128, 128, balanced=False, rounds_itself=True),
 }
 _WAVE_ROWS = 32
 _LONGEST_SWIZZLED = 16_384
@@ -48,7 +56,7 @@ class AiterConfig(Config):
 
 
 def plan(problem: Attention, config: AiterConfig, chip: Chip) -> Plan:
-    w, dies, shipped = problem.workload, chip.dispatch_domains, _shipped(problem)
+    w, dies, shipped = problem.workload, chip.dispatch_domains, _shipped(problem, chip)
     tiling = _fitting(problem, config, shipped, chip)
     ragged = len(set(zip(w.queries, w.keys_each, strict=True))) > 1
     # The grid's axes, slowest first: sequences, heads and tiles.
@@ -69,7 +77,7 @@ def plan(problem: Attention, config: AiterConfig, chip: Chip) -> Plan:
     by_die = _die_order(items, w.heads_q, dies) if len(items) and 1 < dies <= w.heads_q else plain
     notes = idle_keys(
         config,
-        rounding=w.dtype == "fp8" and "the fp8 kernel has no choice of rounding",
+        rounding=(w.dtype == "fp8" or shipped.rounds_itself) and f"the {w.dtype} kernel has no choice of rounding",
         swizzle=np.array_equal(plain, by_die) and same_order(w.heads_q, chip),
     )
     launch = Launch("attention", items.take(by_die if swizzle else plain), overlap=True, resident=1)
@@ -99,14 +107,14 @@ def _die_order(items: Items, heads: int, dies: int) -> Array:
 
 def _fitting(problem: Attention, config: AiterConfig, shipped: _Shipped, chip: Chip) -> Tiling:
     """The shipped tiles, or smaller ones on a chip that they do not fit."""
-    bf16 = problem.workload.dtype == "bf16"
+    chooses = problem.workload.dtype == "bf16" and not shipped.rounds_itself
     for tile_q, tile_kv in shrinking((shipped.rows, shipped.keys), (config.tile_q, config.tile_kv)):
         style = style_for(
             problem,
             mode="wide",
             rereads=cdiv(tile_q, _WAVE_ROWS),
-            rounding=config.rounding if bf16 else "rtne",
-            convert_instructions=PACK_INSTRUCTIONS + (_ROUNDING_INSTRUCTIONS[config.rounding] if bf16 else 0),
+            rounding=config.rounding if chooses else "rtne",
+            convert_instructions=PACK_INSTRUCTIONS + (_ROUNDING_INSTRUCTIONS[config.rounding] if chooses else 0),
             q_space="registers",
         )
         tiling = Tiling(problem, tile_q, tile_kv, style=style)
@@ -116,7 +124,7 @@ def _fitting(problem: Attention, config: AiterConfig, shipped: _Shipped, chip: C
     return tiling
 
 
-def _shipped(problem: Attention) -> _Shipped:
+def _shipped(problem: Attention, chip: Chip) -> _Shipped:
     """The assembly kernel for a workload. AITER hands all others to another library."""
     w = problem.workload
     refuse_fields(w, ("window", "softcap", "page_size", "latent", "shared_prefix", "kv_append"), "aiter-v3")
@@ -128,7 +136,7 @@ def _shipped(problem: Attention) -> _Shipped:
             f"aiter-v3 has no kernel for dtype {w.dtype} at head_dim {w.head_dim} and head_dim_v {w.head_dim_v}; "
             f"it has {shipped}. Choose one of those, or use flash."
         )
-    return _SHIPPED[w.dtype, w.head_dim, w.head_dim_v]
+    return (_SHIPPED_CDNA4 if chip.architecture == _CDNA4 else _SHIPPED)[w.dtype, w.head_dim, w.head_dim_v]
 
 
 KERNEL = Kernel(
@@ -136,8 +144,8 @@ KERNEL = Kernel(
     plan,
     AiterConfig,
     home="mi300x",
-    runs_on=("gfx942",),
-    summary="AMD's assembly forward attention for MI300X, and the baseline of moonmath",
+    runs_on=("gfx942", _CDNA4),
+    summary="AMD's assembly forward attention for MI300X and MI355X, and the baseline of moonmath",
     problem=WideOutput,
     defaults={"dtype": "bf16"},
     space={"swizzle": [True, False]},

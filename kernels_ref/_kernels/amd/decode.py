@@ -9,7 +9,6 @@ from pydantic import Field
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
-from kernels_ref._frontends.tiles.tensors import View
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
 from kernels_ref._kernels.amd.decode_body import attend_by_columns
@@ -66,10 +65,6 @@ class _Workgroups(Tiling):
     @property
     def design(self) -> _Design:
         return _design(self.height)
-
-    def rows(self, view: View, lengths: Lengths, tile: int) -> View:
-        start = tile * self.tile_q
-        return view.rows(start, min(self.tile_q, lengths.queries * self.pack - start), tile=self.height)
 
     def arguments(self, lengths: Lengths, tile: int, blocks: range | None = None) -> dict[str, Any]:
         owners = min(self.design.computing_waves, cdiv(self.style.width_v, _MFMA))

@@ -12,10 +12,12 @@ from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Reduce, Stages, Switch, TileSize
 from kernels_ref._library.copy import append_launches
+from kernels_ref._library.gathering import Gathering, heads_that_fit
 from kernels_ref._library.tiling import Tiling, cdiv, cut, query_facts, query_space, round_up, style_for
 from kernels_ref._marks import DECODE, Generation
 from kernels_ref.ir.formats import FORMATS, Rounding
 from kernels_ref.problems.attention import Attention, Lengths
+from kernels_ref.problems.workload import FEATURES
 
 _TILE = 128
 _LARGEST_TILE = 4_096
@@ -48,17 +50,16 @@ def plan(problem: Attention, config: FlashConfig, chip: Chip) -> Plan:
     cores = config.cores or chip.cores
     reduce = config.reduce or ("tree" if chip.noc else "flat")
     splits = config.splits or _splits(tiling, cores)
-    longest = cdiv(problem.k.shape[2], tiling.tile_kv)
-    tiling = tiling.with_parts(min(splits, max(1, longest)))
+    longest = max(1, cdiv(tiling.longest, tiling.tile_kv))
+    tiling = tiling.with_parts(min(splits, longest))
 
     def runs(lengths: Lengths, tile: int) -> list[range]:
         blocks = tiling.blocks(lengths, tile)
         # Left to itself, it gives a short sequence fewer parts, so that all parts are about as long.
-        return cut(blocks, config.splits or cdiv(splits * cdiv(lengths.keys, tiling.tile_kv), longest))
+        return cut(blocks, config.splits or cdiv(splits * cdiv(tiling.extent(lengths), tiling.tile_kv), longest))
 
     def tasks(lengths: Lengths) -> list[Task]:
-        tiles = reversed(range(tiling.tiles(lengths)))
-        return [task for tile in tiles for task in tiling.split(lengths, tile, runs(lengths, tile), reduce)]
+        return tiling.each_tile(lengths, lambda tile: tiling.split(lengths, tile, runs(lengths, tile), reduce))
 
     warps = _warps(tiling.tile_q, config, chip)
     # In well-written code, a warp has a product and a softmax under way at once.
@@ -107,8 +108,8 @@ def _larger_tiles(tiling: Tiling, config: FlashConfig, chip: Chip) -> list[dict[
     rows = chip.capacity("scratch") / (2 * key * config.stages)
     supply = min(chip.port.bandwidth * chip.clock, chip.dram.bandwidth / chip.cores)
     keys = max(*chip.rate("matmul", w.dtype).shape[1:], supply * chip.dram.latency / key)
-    heights = _doubled(tiling.tile_q, 0 if config.tile_q else min(rows, max(w.queries) * tiling.pack))
-    widths = _doubled(tiling.tile_kv, 0 if config.tile_kv else min(keys, max(w.keys_each)))
+    heights = _doubled(tiling.tile_q, 0 if config.tile_q else min(rows, _rows(tiling.problem, config.pack_gqa)))
+    widths = _doubled(tiling.tile_kv, 0 if config.tile_kv else min(keys, tiling.longest))
     return [{"tile_q": height, "tile_kv": width} for height in heights for width in widths][1:]
 
 
@@ -118,6 +119,12 @@ def _doubled(size: int, wanted: float) -> list[int]:
     while _TILE <= sizes[-1] < min(wanted, _LARGEST_TILE):
         sizes.append(2 * sizes[-1])
     return sizes
+
+
+def _rows(problem: Attention, pack_gqa: bool) -> int:
+    """The most that could share a tile. Tokens that each select their own keys cannot."""
+    w = problem.workload
+    return (1 if w.top_k else max(1, problem.q.shape[2])) * (w.group if pack_gqa else 1)
 
 
 def _key_bytes(problem: Attention) -> int:
@@ -130,9 +137,9 @@ def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tilin
     w = problem.workload
     pack = w.group if config.pack_gqa else 1
     native_rows = chip.rate("matmul", w.dtype).shape[0]
-    rows = min(_TILE, round_up(max(1, problem.q.shape[2]) * pack, min(16, native_rows)))
+    rows = min(_TILE, round_up(_rows(problem, config.pack_gqa), min(16, native_rows)))
     for tile_q, tile_kv in _candidates(config, rows, problem, chip):
-        gather = w.page_size is not None and w.page_size % tile_kv != 0
+        gather = bool(w.top_k or (w.page_size or 0) % tile_kv)
         style = style_for(
             problem,
             stages=config.stages,
@@ -141,7 +148,8 @@ def _fitting_tiles(problem: Attention, config: FlashConfig, chip: Chip) -> Tilin
             gather=gather,
             rereads=_rereads(tile_q, problem, config, chip),
         )
-        tiling = Tiling(problem, tile_q, tile_kv, pack, style)
+        kind, heads = (Gathering, heads_that_fit(pack, tile_q)) if w.top_k else (Tiling, pack)
+        tiling = kind(problem, tile_q, tile_kv, heads, style)
         if not problem.sequences:
             break
         lengths = max(problem.sequences, key=lambda lengths: lengths.keys)
@@ -173,7 +181,7 @@ def _splits(tiling: Tiling, cores: int) -> int:
 
 def space(problem: Attention, chip: Chip) -> Choices:
     w = problem.workload
-    rows, waves = problem.q.shape[2] * w.group, problem.tokens * w.heads_q / (_TILE * chip.cores)
+    rows, waves = _rows(problem, True), problem.tokens * w.heads_q / (_TILE * chip.cores)
     # With many rows, a low tile only reads K and V more often.
     heights = (64, 128, 256, 512) if waves > 2 and rows > _TILE else (16, 32, 64, 128, 256, 512)
     key = _key_bytes(problem)
@@ -189,7 +197,8 @@ def space(problem: Attention, chip: Chip) -> Choices:
 
 def cpu_config(problem: Attention) -> dict[str, int]:
     """NumPy's cost for each call swamps a chip's small tiles, so long prefill takes large ones."""
-    return {"tile_q": _CPU_TILE, "tile_kv": _CPU_TILE, "splits": 1} if problem.q.shape[2] >= 2 * _CPU_TILE else {}
+    height = {} if problem.workload.top_k else {"tile_q": _CPU_TILE}
+    return height | {"tile_kv": _CPU_TILE, "splits": 1} if problem.q.shape[2] >= 2 * _CPU_TILE else {}
 
 
 KERNEL = Kernel(
@@ -198,6 +207,7 @@ KERNEL = Kernel(
     FlashConfig,
     home="h100",
     summary="Portable online-softmax attention; picks tiles that fit any chip",
+    takes=FEATURES,
     space=space,
     cpu_config=cpu_config,
     optional_space={"rounding": ["rtne", "rtna", "rtz"]},

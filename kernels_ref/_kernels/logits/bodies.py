@@ -10,7 +10,6 @@ from kernels_ref._frontends.tiles.tiles import Tile
 
 # A 32-bit lane holds two elements, and packing loads and stores each lane once.
 _PACK_INSTRUCTIONS = 1
-_WARPGROUP_KEYS = 64
 
 
 class Walk(NamedTuple):
@@ -57,9 +56,9 @@ def score_pages(core: Core, *, q: View, weights: View, walk: Walk, heads: int, s
 
 
 def score_blocks(
-    core: Core, *, q: View, weights: View, walks: tuple[Walk, ...], heads: int, tile_kv: int, stages: int
+    core: Core, *, q: View, weights: View, walks: tuple[Walk, ...], heads: int, tile_kv: int, stages: int, height: int
 ) -> None:
-    """DeepGEMM: each warpgroup multiplies its 64 keys by the whole query tile, and sums heads in registers."""
+    """DeepGEMM: each warpgroup multiplies its `height` keys by the whole query tile, and sums heads in registers."""
     with core.stage("schedule"):
         core.mark("item")
         queries, factors = core.load(q), core.load(weights, space="registers")
@@ -69,7 +68,7 @@ def score_blocks(
                 with core.stage("score"):
                     # Where two sequences meet in a step, each has a narrower block and its share of the barrier.
                     core.mark("step", times=block.size / tile_kv)
-                    warpgroups = -(-block.size // _WARPGROUP_KEYS)
+                    warpgroups = -(-block.size // height)
                     scores = core.matmul(core.load(k[block]), queries.T, rereads=warpgroups).T
                 logits = _sum_heads(core, scores, factors, heads)
                 with core.stage("mask"):

@@ -2,7 +2,7 @@
 
 from kernels_ref.problems.workload import Workload
 
-ARCHITECTURES = {"sme": "sme", "deepgemm": "sm90"}
+ARCHITECTURES = {"sme": ("sme",), "deepgemm": ("sm90", "sm100", "sm103")}
 
 
 def limit_notes(schedule: str, w: Workload) -> list[str]:

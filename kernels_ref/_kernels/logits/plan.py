@@ -12,7 +12,7 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.skeleton import occupancy
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Tensor, View
-from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
+from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Series, Task, check_item_count, even_runs
 from kernels_ref._kernel import Choices, Config, Count, Kernel, Stages, Switch, TileSize
 from kernels_ref._kernels.logits.bodies import Walk, fill_tail, pack_queries, score_blocks, score_pages
 from kernels_ref._kernels.logits.limits import ARCHITECTURES, limit_notes
@@ -24,6 +24,7 @@ from kernels_ref.problems.attention import Lengths
 from kernels_ref.problems.logits import Logits
 
 _FILL_ELEMENTS = 2048
+_WARPGROUP_KEYS = 64
 
 
 class _Shipped(NamedTuple):
@@ -33,6 +34,8 @@ class _Shipped(NamedTuple):
 
 
 _SHIPPED = {"sme": _Shipped(512, 64, 2), "deepgemm": _Shipped(128, 256, 3)}
+# DeepGEMM's, where products go to tensor memory.
+_SHIPPED_BLACKWELL = _Shipped(128, 256, 5)
 
 
 class LogitsConfig(Config):
@@ -40,7 +43,9 @@ class LogitsConfig(Config):
         None, description="Whose schedule; by default sme where the matrix unit does outer products, else deepgemm"
     )
     prefetch: Switch = Field(True, description="Fetch the next keys under this block's matrix work")
-    stages: Stages | None = Field(None, description="Buffers for K while prefetching; by default 2 (sme) or 3")
+    stages: Stages | None = Field(
+        None, description="Buffers for K while prefetching; by default 2 (sme), 3, or 5 on Blackwell"
+    )
     tile_q: TileSize | None = Field(
         None, description="(Token, head) rows a tile; by default up to 512 (sme) or 128, as fit"
     )
@@ -72,6 +77,7 @@ class _Tiles:
     tokens: int
     keys: int
     stages: int
+    chip: Chip
 
     @property
     def heads(self) -> int:
@@ -119,6 +125,9 @@ class _Tiles:
             heads=self.heads,
             tile_kv=self.keys,
             stages=self.stages,
+            height=self.chip.rate("matmul", self.problem.q.format).shape[0]
+            if self.chip.accumulators
+            else _WARPGROUP_KEYS,
         )
 
     @cached_property
@@ -147,11 +156,11 @@ def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
     cores = config.cores or chip.cores
     if cores > chip.cores:
         raise Refusal(f"mqa-logits asks for {cores} cores, but {chip.name} has {chip.cores}. Lower 'cores'.")
-    stages = config.stages or _SHIPPED[name].stages
+    stages = config.stages or _shipped(name, chip).stages
     w, clean = problem.workload, config.clean_logits
     if clean is None:
         clean = name == "sme" or not w.page_size
-    tiles = _Tiles(problem, *_fitting(problem, config, name, chip), stages if config.prefetch else 1)
+    tiles = _Tiles(problem, *_fitting(problem, config, name, chip), stages if config.prefetch else 1, chip)
 
     if name == "sme":
         launches = _sme(tiles, cores, clean, chip)
@@ -171,11 +180,15 @@ def plan(problem: Logits, config: LogitsConfig, chip: Chip) -> Plan:
     }
     notes = [*limit_notes(name, w), *_idle_keys(tiles, config, name)]
     facts = {"tokens_per_tile": tiles.tokens}
-    return Plan(launches, chosen, facts, f"logits-{name}", notes=notes, runs_on=[ARCHITECTURES[name]])
+    return Plan(launches, chosen, facts, f"logits-{name}", notes=notes, runs_on=ARCHITECTURES[name])
 
 
 def _schedule(config: LogitsConfig, chip: Chip) -> str:
     return config.schedule or ("sme" if chip.has("outer-products") else "deepgemm")
+
+
+def _shipped(name: str, chip: Chip) -> _Shipped:
+    return _SHIPPED_BLACKWELL if name == "deepgemm" and chip.accumulators else _SHIPPED[name]
 
 
 def former_defaults(problem: Logits, config: LogitsConfig, chip: Chip) -> dict[str, bool]:
@@ -234,18 +247,20 @@ def _unpaged(tiles: _Tiles) -> Items:
     """DeepGEMM's prefill kernel: tiles cut the tokens of all sequences as one list, and keys are never split."""
     live, size = tiles.problem.live, tiles.tokens
     check_item_count(cdiv(tiles.problem.tokens, size))
-    made = 0
 
     @cache
     def inside(lengths: Lengths, lead: int) -> list[Task]:
         """The tiles that lie wholly in a sequence, after `lead` tokens."""
-        nonlocal made
-        firsts = range(lead, lengths.queries - size + 1, size)
-        check_item_count(made := made + len(firsts), MAX_TASKS, "different query tiles or more")
-        each = (_Tokens(lengths, first, size) for first in firsts)
-        return [tiles.blocks_task(t.first, size, [tiles.walk(t, [Blocks(0, t.keys, tiles.keys)])]) for t in each]
 
-    items: list[tuple[Task, int, int]] = []
+        def task(first: int) -> Task:
+            tokens = _Tokens(lengths, first, size)
+            return tiles.blocks_task(first, size, [tiles.walk(tokens, [Blocks(0, tokens.keys, tiles.keys)])])
+
+        firsts = range(lead, lengths.queries - size + 1, size)
+        keys = np.array(firsts) + size + lengths.keys - lengths.queries
+        return [Series(task, firsts[run.start : run.stop]) for run in even_runs(keys)]
+
+    items: list[Items] = []
     seam: list[tuple[int, _Tokens]] = []  # the pieces of the tile that is being filled
     position = 0
     for sequence, lengths in live.items():
@@ -253,13 +268,13 @@ def _unpaged(tiles: _Tiles) -> Items:
         if lead:
             seam.append((sequence, _Tokens(lengths, 0, lead)))
             if (position + lead) % size == 0:
-                items.append(_spanning(tiles, seam, position + lead))
+                items.append(Items.of([_spanning(tiles, seam, position + lead)]))
                 seam = []
-        items += [(task, sequence, 0) for task in inside(lengths, lead)]
+        items += [Items.grid(tasks, [sequence], 1)] if (tasks := inside(lengths, lead)) else []
         if rest := (lengths.queries - lead) % size:
             seam.append((sequence, _Tokens(lengths, lengths.queries - rest, rest)))
         position += lengths.queries
-    return Items.of([*items, _spanning(tiles, seam, position)] if seam else items)
+    return Items.join([*items, Items.of([_spanning(tiles, seam, position)] if seam else [])])
 
 
 def _spanning(tiles: _Tiles, pieces: list[tuple[int, _Tokens]], end: int) -> tuple[Task, int, int]:
@@ -303,7 +318,7 @@ def _fixed(placed: list[tuple[Task, int, int]]) -> Items:
 
 def _fitting(problem: Logits, config: LogitsConfig, name: str, chip: Chip) -> tuple[int, int]:
     """The tokens a tile and the keys a block: the shipped ones, or the largest halvings that fit the chip."""
-    w, shipped = problem.workload, _SHIPPED[name]
+    w, shipped = problem.workload, _shipped(name, chip)
     if config.tile_q and config.tile_q % w.heads_q:
         raise Refusal(
             f"tile_q {config.tile_q} is not a multiple of heads_q {w.heads_q}: a tile holds whole tokens. "
@@ -317,7 +332,7 @@ def _fitting(problem: Logits, config: LogitsConfig, name: str, chip: Chip) -> tu
     for size in shrinking((max(1, tokens), shipped.keys), given):
         if lengths is None:
             break
-        tiles = _Tiles(problem, *size, config.stages or shipped.stages)
+        tiles = _Tiles(problem, *size, config.stages or shipped.stages, chip)
         sample, runs = _Tokens(lengths, 0, min(tiles.tokens, lengths.queries)), [Blocks(0, 1, tiles.keys)]
         walks = [tiles.walk(sample, runs)]
         task = tiles.pages_task(sample, runs) if name == "sme" else tiles.blocks_task(0, sample.number, walks)
@@ -341,7 +356,7 @@ KERNEL = Kernel(
     plan,
     LogitsConfig,
     home="kunpeng-lx2",
-    runs_on=tuple(ARCHITECTURES.values()),
+    runs_on=sum(ARCHITECTURES.values(), ()),
     summary="DeepSeek's indexer logits over a paged cache, as the Arm SME contest kernel or DeepGEMM runs them",
     problem=Logits,
     space=space,

@@ -3,15 +3,16 @@
 import heapq
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from pydantic import Field
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
-from kernels_ref._frontends.tiles.skeleton import occupancy
+from kernels_ref._frontends.tiles.skeleton import needs, occupancy
 from kernels_ref._frontends.tiles.work import Items, Launch, Task
-from kernels_ref._kernel import Choices, Config, Count, Stages, Switch, TileSize
+from kernels_ref._kernel import MOST_STAGES, Choices, Config, Count, Stages, Switch, TileSize
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.softmax import Style
 from kernels_ref._library.tiling import Tiling, query_space, style_for
@@ -19,9 +20,14 @@ from kernels_ref._stacks.serving import StackName
 from kernels_ref.problems.attention import Attention, Lengths
 
 HALVES = ("fp16", "bf16")
+SINCE_AMPERE = ("sm80", "sm89", "sm90", "sm100", "sm103", "sm120")
 MLA_WIDTHS = (576, 512)
 WARPGROUP_ROWS = 64
 WARP_ROWS = 16
+
+Tiled = TypeVar("Tiled", bound=PaddedTiling)
+# Makes the task of a tile, to see how much room it takes.
+Maker = Callable[[Tiling, Lengths, int], Task]
 
 
 class GpuConfig(Config):
@@ -65,8 +71,8 @@ def gpu_style(problem: Attention, chip: Chip, **choices: Any) -> Style:
 
 
 def fit(
-    build: Callable[[int, int], PaddedTiling], tiles: tuple[int, int], config: GpuConfig, chip: Chip
-) -> PaddedTiling:
+    build: Callable[[int, int], Tiled], tiles: tuple[int, int], config: GpuConfig, chip: Chip, task: Maker = Tiling.task
+) -> Tiled:
     """The vendor's `tiles`, halved until they fit. Sizes in the config stay, for the refusal to explain."""
     heights = [config.tile_q] if config.tile_q else _halvings(tiles[0])
     widths = [config.tile_kv] if config.tile_kv else _halvings(tiles[1])
@@ -76,8 +82,21 @@ def fit(
         if not tiling.problem.sequences:
             break
         lengths = max(tiling.problem.sequences, key=lambda lengths: lengths.keys)
-        if occupancy(tiling.task(lengths, tiling.tiles(lengths) - 1), chip):
+        if occupancy(task(tiling, lengths, tiling.tiles(lengths) - 1), chip):
             break
+    return tiling
+
+
+def most_stages(tiling: Tiled, most: int, chip: Chip, task: Maker = Tiling.task, spare: int = 0) -> Tiled:
+    """A tiling with as many stages as fit, up to `most`, if a `task` is to leave `spare` bytes of the scratchpad."""
+    lengths = max(tiling.problem.sequences, key=lambda lengths: lengths.keys, default=None)
+    if lengths is None:
+        return tiling
+    for stages in range(min(most, MOST_STAGES), 1, -1):
+        deeper = replace(tiling, style=replace(tiling.style, stages=stages))
+        footprint = needs(task(deeper, lengths, deeper.tiles(lengths) - 1), chip)
+        if footprint["scratch"].bytes + spare <= chip.capacity("scratch"):
+            return deeper
     return tiling
 
 
@@ -159,4 +178,4 @@ def check_mla(kernel: str, problem: Attention, lacks: Iterable[str] = ()) -> Non
         )
     for name in lacks:
         if (value := getattr(w, name)) is not None:
-            raise Refusal(f"{name} is {value}, but {kernel} has no {name} for a latent cache. Drop it, or use fa3.")
+            raise Refusal(f"{name} is {value}, but {kernel} has no {name} for a latent cache. Drop it, or use flash.")

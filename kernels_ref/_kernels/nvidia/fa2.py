@@ -12,6 +12,7 @@ from kernels_ref._kernel import Choices, Count, Kernel, Switch
 from kernels_ref._kernels.nvidia.bodies import append_and_attend
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
+    SINCE_AMPERE,
     WARP_ROWS,
     StackConfig,
     check_types,
@@ -126,7 +127,7 @@ def _dispatch(problem: Attention, config: Fa2Config, chip: Chip) -> _Dispatch:
     pack = w.group if pack_gqa else 1
 
     wide = 256 if width <= 64 else 128 if width <= 128 else 64
-    blocks = cdiv(problem.k.shape[2], config.tile_kv or wide)
+    blocks = cdiv(Tiling(problem, 1, config.tile_kv or wide).longest, config.tile_kv or wide)
     tiles = w.batch * (w.heads_q // pack) * cdiv(max(w.queries) * pack, config.tile_q or _SPLIT_ROWS)
     slots = config.split_slots * chip.cores
     splits = config.splits or (wave_splits(tiles, slots, blocks, distinct=True) if may_split else 1)
@@ -177,8 +178,9 @@ def _warps(tile_q: int, width: int) -> int:
 def _task(tiling: Tiling, lengths: Lengths, tile: int, split: int, appends: bool) -> Task:
     """Splits lie where the longest sequence has them, so some of a shorter one's are empty."""
     problem, splits = tiling.problem, tiling.max_parts
-    share = cdiv(cdiv(problem.k.shape[2], tiling.tile_kv), splits)
-    blocks = overlap(tiling.blocks(lengths, tile), range(split * share, (split + 1) * share))
+    share = cdiv(cdiv(tiling.longest, tiling.tile_kv), splits)
+    first = problem.first_chunk(lengths) // tiling.tile_kv + split * share
+    blocks = overlap(tiling.blocks(lengths, tile), range(first, first + share))
     task = tiling.task(lengths, tile, blocks, part=split if splits > 1 else None)
     past = lengths.keys - lengths.queries
     fresh = overlap(range(blocks.start * tiling.tile_kv, blocks.stop * tiling.tile_kv), range(past, lengths.keys))
@@ -217,11 +219,12 @@ KERNEL = Kernel(
     plan,
     Fa2Config,
     home="a100",
-    runs_on=("sm80", "sm89", "sm90"),
+    runs_on=SINCE_AMPERE,
     summary="FlashAttention-2, with its split-KV kernel for decode and paged caches",
+    takes=("attention_chunk",),
     space=space,
     optional_space={"stages": [1, 2], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "splits": "num_splits"},
     marks={"append": Mark("Copying new keys and values inside the kernel", f"{EACH} elements", 1_000, 100)},
-    generations={"fa2": Generation(("exposed", "item", "step", "append", "parts", "merge", "token"))},
+    generations={"fa2": Generation(("exposed", "item", "step", "append", "parts", "merge", "token", "written"))},
 )

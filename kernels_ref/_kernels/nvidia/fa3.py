@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from pydantic import Field
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
-from kernels_ref._kernel import Choices, Kernel
+from kernels_ref._kernel import Choices, Kernel, Switch
 from kernels_ref._kernels.nvidia.bodies import leave, reset_counter, walk_and_attend
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
@@ -27,6 +28,7 @@ from kernels_ref._kernels.nvidia.common import (
 )
 from kernels_ref._kernels.nvidia.notes import departures, fewer_splits, no_effect
 from kernels_ref._kernels.nvidia.splits import MOST_SPLITS, wave_splits
+from kernels_ref._library.clusters import in_cluster
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
 from kernels_ref._marks import DECODE, Generation, Mark
@@ -49,9 +51,16 @@ _MOST_HEADS_A_SECTION = 16
 _OUTPUTS_A_MERGING_BLOCK = 1024
 _COUNTER = Tensor("counter", (1, 1, 1, 1), "fp32")
 _ONLY_A_CEILING = "in a variable-length call it is only a ceiling, under which the pre-kernel cuts each sequence"
+_NO_PAIRS = "pairs need an unmasked, unpacked, unsplit call of one length, with wide heads and an even number of tiles"
 
 
-def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
+class Fa3Config(StackConfig):
+    multicast: Switch | None = Field(
+        default=None, description="Pairs of thread blocks share each load of K and V; by default the vendor's rule"
+    )
+
+
+def plan(problem: Attention, config: Fa3Config, chip: Chip) -> Plan:
     w = problem.workload
     widths = _widths(problem)
     varlen = variable_length("fa3", config, seq_q=w.queries, seq_kv=w.keys_each)
@@ -85,11 +94,14 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
     tiling = replace(tiling, max_parts=max(splits.values(), default=1))
 
     passes = _extra_passes(tiling, splits, chip) if varlen else 0
+    pairs = not varlen and ceiling == 1 and _pairs(tiling, widths, chip)
+    cluster = 2 if pairs and config.multicast is not False else 1
     launches = stack.appends(problem, chip)
     if problem.sequences and (varlen or (_masked(problem) and ceiling == 1)):
         launches.append(Launch("prepare", Items.of([(Task(reset_counter, counter=_COUNTER.at()), 0, 0)])))
     # MLA's softmax waits for its matmuls, but operand reads still run under them: its generation has its own share.
-    launches.append(Launch("attention", _items(tiling, splits, passes, varlen), overlap=True, resident=1))
+    items = _items(tiling, splits, passes, varlen, cluster)
+    launches.append(Launch("attention", items, overlap=True, resident=1, cluster=cluster))
     if ceiling > 1:
         launches.append(_merge(tiling, splits, chip))
     facts = {
@@ -98,17 +110,21 @@ def plan(problem: Attention, config: StackConfig, chip: Chip) -> Plan:
         "tma": not tiling.style.gather,
         "scheduler_passes": 1 + passes if varlen else 0,
     }
-    chosen = resolved(tiling, tiling.max_parts, pack_gqa) | {"varlen": varlen}
-    shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": _STAGES, "pack_gqa": packs}
+    chosen = resolved(tiling, tiling.max_parts, pack_gqa) | {"varlen": varlen, "multicast": cluster > 1}
+    shipped = {"tile_q": tiles[0], "tile_kv": tiles[1], "stages": _STAGES, "pack_gqa": packs, "multicast": pairs}
     notes += departures("fa3", config, tiling, chip, chosen, shipped, settable=["pack_gqa"])
     notes += fewer_splits(config, tiling.max_parts, _ONLY_A_CEILING if varlen else "a split needs a block of keys")
     if forced and config.pack_gqa is False:
         notes += no_effect(config, ["pack_gqa"], "fa3 always packs a call that may be split, or that gathers its pages")
+    if not pairs:
+        notes += no_effect(config, ["multicast"], _NO_PAIRS)
     if (config.tile_q or tiles[0] == height) and not stack.has_own_append(problem):
         notes += no_effect(config, ["stack"], "its fork has the same tiles and launches for this call")
+    if w.sinks and config.stack == "none":
+        notes.append("The real fa3 is taken to have sinks only in the forks of vLLM and SGLang.")
     if w.kv_dtype != w.dtype:
         notes.append(
-            f"The fp8 cache is taken to be widened to {w.dtype} at no cost, and multiplied at that type's rate. "
+            f"The fp8 cache is taken to be widened to {w.dtype}, and multiplied at that type's rate. "
             "Servers round Q to fp8 instead" + ("." if w.latent else ", which dtype fp8 models.")
         )
     return Plan(launches, chosen, facts, "fa3-mla" if w.latent else "fa3", notes=notes)
@@ -144,7 +160,17 @@ def _windowed(problem: Attention) -> bool:
 
 def _masked(problem: Attention) -> bool:
     """Whether tiles differ in the keys that they see. A single token's causal mask hides nothing."""
-    return _windowed(problem) or (problem.workload.causal and problem.q.shape[2] > 1)
+    w = problem.workload
+    return _windowed(problem) or (bool(w.causal or w.attention_chunk) and problem.q.shape[2] > 1)
+
+
+def _pairs(tiling: Tiling, widths: tuple[int, int], chip: Chip) -> bool:
+    """Whether neighbouring tiles of a fixed-length, unsplit call share their loads."""
+    problem, w = tiling.problem, tiling.problem.workload
+    wide = widths[0] == 192 if w.dtype == "fp8" else 128 <= widths[0] <= _WIDTHS[-1]
+    plain = not (_masked(problem) or tiling.style.gather or tiling.pack > 1)
+    even = all(tiling.tiles(lengths) % 2 == 0 for lengths in problem.sequences)
+    return wide and plain and even and min(chip.cluster, chip.cores) > 1
 
 
 def _tiles(problem: Attention, widths: tuple[int, int], *, gather: bool) -> tuple[int, int]:
@@ -177,7 +203,7 @@ def _ceiling(packed: Tiling, config: StackConfig, varlen: bool, chip: Chip) -> t
     count = config.splits or _host_splits(packed, varlen, chip)
     if varlen:
         return count, []
-    count = max(1, min(count, cdiv(packed.problem.k.shape[2], packed.tile_kv)))
+    count = max(1, min(count, cdiv(packed.longest, packed.tile_kv)))
     if count > 1 and not config.splits:
         merging = packed.with_parts(count).merge_tasks
         tasks = sum(packed.tiles(n) * (count + len(merging(n, 0, count, chip))) for n in packed.problem.sequences)
@@ -192,7 +218,7 @@ def _ceiling(packed: Tiling, config: StackConfig, varlen: bool, chip: Chip) -> t
 def _host_splits(packed: Tiling, varlen: bool, chip: Chip) -> int:
     """The host's split count. It cannot see variable lengths, so it allows for one long sequence among empty ones."""
     problem = packed.problem
-    w, keys = problem.workload, problem.k.shape[2]
+    w, keys = problem.workload, packed.longest
     blocks = cdiv(min(keys, w.window + packed.tile_q) if w.window else keys, packed.tile_kv)
     tiles_a_head = cdiv(problem.q.shape[2] * w.group, packed.tile_q)
     if tiles_a_head >= 2 * chip.cores and not _masked(problem):
@@ -212,7 +238,7 @@ def _quota_splits(tiling: Tiling, ceiling: int, chip: Chip) -> dict[Lengths, int
     sequences = tiling.problem.sequences
     if tiling.problem.workload.batch > _SEQUENCES_A_SORT:
         return dict.fromkeys(sequences, 1)
-    blocks = {n: cdiv(n.keys, tiling.tile_kv) for n in sequences}
+    blocks = {n: cdiv(tiling.extent(n), tiling.tile_kv) for n in sequences}
     total = tiling.heads * sum(blocks[n] * tiling.tiles(n) * len(group) for n, group in sequences.items())
     quota = cdiv(11 * total, 10 * chip.cores)
     return {n: min(cdiv(blocks[n], quota), ceiling) for n in sequences}
@@ -225,7 +251,7 @@ def _extra_passes(tiling: Tiling, splits: Mapping[Lengths, int], chip: Chip) -> 
     return min(chip.cores, items - 1) * problem.workload.batch // items // _SEQUENCES_A_PASS if items else 0
 
 
-def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: bool) -> Items:
+def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: bool, cluster: int) -> Items:
     """Tiles run fastest, then splits, heads and sequences.
 
     Under a mask, tiles run from the last. Those of a sequence that is not split do so across a section of heads.
@@ -237,7 +263,9 @@ def _items(tiling: Tiling, splits: Mapping[Lengths, int], passes: int, varlen: b
         share = cdiv(len(blocks), splits[lengths])
         part = split if splits[lengths] > 1 else None
         plain = tiling.task(lengths, tile, blocks[split * share : (split + 1) * share], part=part)
-        return Task(walk_and_attend, passes=passes, **plain.arguments) if passes else plain
+        return (
+            Task(walk_and_attend, passes=passes, **plain.arguments) if passes else in_cluster(plain, tile % 2, cluster)
+        )
 
     groups, total = [], 0
     for lengths, sequences in tiling.problem.sequences.items():
@@ -301,11 +329,12 @@ def space(problem: Attention, chip: Chip) -> Choices:
 KERNEL = Kernel(
     "fa3",
     plan,
-    StackConfig,
+    Fa3Config,
     home="h100",
     runs_on=("sm90",),
     summary="FlashAttention-3: persistent and warp-specialised, for prefill, decode and absorbed MLA",
     problem=WideOutput,
+    takes=("sinks", "attention_chunk"),
     space=space,
     optional_space={"stages": [1, 2, 3]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "stages": "kStages", "splits": "num_splits"},

@@ -12,6 +12,7 @@ from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Kernel
 from kernels_ref._kernels.nvidia.common import (
+    SINCE_AMPERE,
     WARP_ROWS,
     WARPGROUP_ROWS,
     GpuConfig,
@@ -24,7 +25,7 @@ from kernels_ref._kernels.nvidia.common import (
     resolved,
     tile_choices,
 )
-from kernels_ref._kernels.nvidia.flashinfer_keys import FlashInferConfig, choose_backend
+from kernels_ref._kernels.nvidia.flashinfer_keys import FlashInferConfig, choose_backend, multiplies_by_warpgroup
 from kernels_ref._kernels.nvidia.notes import departures, fewer_splits, no_effect
 from kernels_ref._kernels.nvidia.splits import overlap
 from kernels_ref._library.copy import append_launches
@@ -80,7 +81,7 @@ def _ampere(problem: Attention, config: FlashInferConfig, chip: Chip) -> Plan:
         return PaddedTiling(problem, tile_q, tile_kv, pack, style)
 
     tiling = fit(build, tiles, config, chip)
-    spans = {n: min(n.keys, w.window + tiling.tile_q) if w.window else n.keys for n in problem.sequences}
+    spans = {n: min(n.keys - problem.first_chunk(n), (w.window or n.keys) + tiling.tile_q) for n in problem.sequences}
     chunk, notes = _ampere_chunk(tiling, spans, config, chip)
     splits = cdiv(max(spans.values(), default=1), chunk)
     tiling = replace(tiling, max_parts=splits)
@@ -311,7 +312,7 @@ def _task(tiling: Tiling, lengths: Lengths, tile: int, keys: range, part: int | 
 def space(problem: Attention, chip: Chip) -> Choices:
     if problem.workload.latent:
         return tile_choices(problem, chip, (64,), (16, 32, 64))
-    backends = ["fa2", "fa3"] if chip.has("warpgroups") else ["fa2"]
+    backends = ["fa2", "fa3"] if multiplies_by_warpgroup(chip) else ["fa2"]
     return {**tile_choices(problem, chip, (16, 64, 128), (32, 64, 96, 128, 256)), "backend": backends}
 
 
@@ -320,9 +321,11 @@ KERNEL = Kernel(
     plan,
     FlashInferConfig,
     home="h100",
-    runs_on=("sm80", "sm89", "sm90"),
+    runs_on=SINCE_AMPERE,
     summary="FlashInfer's fa2, fa3 and MLA kernels, with their host-side planners",
     problem=WideOutput,
+    takes=("attention_chunk",),
+    takes_if_latent=(),
     space=space,
     optional_space={"stages": [1, 2, 3], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "cta_tile_q", "tile_kv": "cta_tile_kv"},

@@ -33,10 +33,17 @@ class FlashInferConfig(GpuConfig):
     )
 
 
+def multiplies_by_warpgroup(chip: Chip) -> bool:
+    """As Hopper does, into registers."""
+    return chip.has("warpgroups") and chip.accumulators is None
+
+
 def choose_backend(problem: Attention, config: FlashInferConfig, chip: Chip) -> tuple[Backend, list[str]]:
     """The back end that runs the call, and notes on that choice. It refuses a call that this one has no kernel for."""
     w, notes = problem.workload, []
-    hopper = chip.has("warpgroups") and (w.latent or w.dtype == "fp8" or (max(w.queries) > 1 and w.kv_dtype == w.dtype))
+    hopper = multiplies_by_warpgroup(chip) and (
+        w.latent or w.dtype == "fp8" or (max(w.queries) > 1 and w.kv_dtype == w.dtype)
+    )
     backend = config.backend or ("fa3" if hopper else "fa2")
     if backend == "fa3" and not w.latent and (w.head_dim, w.head_dim_v) == _UNEQUAL:
         lacks = "flashinfer's fa3 back end has no kernel for head_dim 192 and head_dim_v 128"

@@ -1,9 +1,6 @@
-"""DeepSeek's FlashMLA dense decode: requests laid end to end, and cut into one equal part for each group of SMs."""
+"""DeepSeek's FlashMLA, and its dense decode kernel."""
 
-from collections import Counter
-from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
@@ -19,40 +16,35 @@ from kernels_ref._kernels.nvidia.common import (
     fixed_items,
     gpu_style,
     in_order,
-    least_loaded,
     merge_launch,
     resolved,
 )
+from kernels_ref._kernels.nvidia.flashmla_schedule import PAGE, busy, fill_parts, most_pieces, schedule
+from kernels_ref._kernels.nvidia.flashmla_sparse import FlashMla, sparse_plan
 from kernels_ref._kernels.nvidia.notes import departures, fewer_splits
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.padded import PaddedTiling
-from kernels_ref._library.tiling import Tiling, cdiv, cut
+from kernels_ref._library.tiling import Tiling, cdiv
 from kernels_ref._marks import DECODE, Generation
 from kernels_ref.problems.attention import Attention, Lengths
+from kernels_ref.problems.problem import refuse_fields
 
-PAGE = 64
 _ROWS = 64
 _STAGES = 2
-# What the scheduler charges, in pages, for starting a request or a piece of one.
-_OVERHEAD = 5
-
-
-class Piece(NamedTuple):
-    """A run of one request's pages, and the part that computes it."""
-
-    request: int
-    pages: range
-    part: int
 
 
 def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
+    if not problem.workload.latent:
+        raise Refusal("latent is false, but flashmla reads V from inside K. Set latent, or use fa3.")
+    if problem.workload.top_k:
+        return sparse_plan(problem, config, chip)
     _check(problem)
     tiling = _tiling(problem, config, chip)
     scheduled = flashmla_plan(tiling, chip, splits=config.splits)
     chosen = resolved(tiling, scheduled.config["splits"], config.pack_gqa is not False)
     shipped = {"tile_q": _ROWS, "tile_kv": PAGE, "stages": _STAGES, "pack_gqa": True}
     if config.splits:
-        shipped["splits"] = _most(fill_parts(_pages(tiling), scheduled.facts["parts"]))
+        shipped["splits"] = most_pieces(fill_parts(_pages(tiling), scheduled.facts["parts"]))
     notes = departures("flashmla", config, tiling, chip, chosen, shipped)
     notes += fewer_splits(config, chosen["splits"], "a piece needs at least one page")
     return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts, notes=notes)
@@ -68,18 +60,15 @@ def _tiling(problem: Attention, config: GpuConfig, chip: Chip) -> PaddedTiling:
 def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None) -> Plan:
     """Any tiling under FlashMLA's schedule: one launch, then the merge of the requests that were cut.
 
-    A key block counts as a page. `splits`, unless it is what the rule arrives at, cuts every request evenly.
+    A key block counts as a page.
     """
     requests, pages = dict(in_order(tiling.problem)), _pages(tiling)
     tiles = max((tiling.tiles(lengths) for lengths in tiling.problem.sequences), default=1)
     parts = max(1, chip.cores // tiling.heads // tiles)
-    pieces = fill_parts(pages, parts)
-    if splits and min(splits, max(pages)) != _most(pieces):
-        pieces = _even_pieces(pages, parts, splits)
+    pieces, facts = schedule(pages, parts, splits)
     pieces = [piece for piece in pieces if piece.request in requests]
     check_item_count(len(pieces) * tiling.heads * tiles)
-    counts = Counter(piece.request for piece in pieces)
-    tiling = tiling.with_parts(_most(pieces))
+    tiling = tiling.with_parts(most_pieces(pieces))
 
     @cache
     def task(lengths: Lengths, tile: int, run: range, number: int | None) -> Task:
@@ -87,53 +76,18 @@ def flashmla_plan(tiling: Tiling, chip: Chip, *, splits: int | None = None) -> P
 
     work: list[tuple[Task, int, int, int]] = []
     merged: dict[tuple[int, int], int] = {}
-    begun: Counter[int] = Counter()
-    for sequence, run, part in pieces:
-        lengths, number = requests[sequence], begun[sequence] if counts[sequence] > 1 else None
-        begun[sequence] += 1
+    for sequence, run, part, number in pieces:
+        lengths = requests[sequence]
         for tile in range(tiling.tiles(lengths)):
             if number is not None:
-                merged[sequence, tile] = counts[sequence]
+                merged[sequence, tile] = number + 1
             for head in range(tiling.heads):
                 block = (part * tiling.heads + head) * tiles + tile
                 work.append((task(lengths, tile, run, number), sequence, head, block % chip.cores))
 
     # The two warpgroups take alternate pages, so one's softmax runs under the other's matmuls.
     launches = [Launch("attention", fixed_items(work), overlap=True), merge_launch(tiling, merged, chip)]
-    facts = {
-        "parts": parts,
-        "busy_parts": len({piece.part for piece in pieces}),
-        "budget_pages": budget(pages, parts),
-        "pieces": len(pieces),
-    }
-    return Plan(launches, {"splits": tiling.max_parts}, facts, "flashmla")
-
-
-def budget(pages: Sequence[int], parts: int) -> int:
-    """What one part may take on, in pages."""
-    return cdiv(sum(pages) + _OVERHEAD * len(pages), parts) + _OVERHEAD
-
-
-def fill_parts(pages: Sequence[int], parts: int) -> list[Piece]:
-    """Fill the parts in request order. A request is cut where a part's budget runs out."""
-    pieces, part = [], 0
-    left = full = budget(pages, parts)
-    for request, count in enumerate(pages):
-        start = 0
-        while count - start + _OVERHEAD > left:
-            if left > _OVERHEAD:
-                pieces.append(Piece(request, range(start, start + left - _OVERHEAD), part))
-                start += left - _OVERHEAD
-            part, left = part + 1, full
-        pieces.append(Piece(request, range(start, count), part))
-        left -= count - start + _OVERHEAD
-    return pieces
-
-
-def _even_pieces(pages: Sequence[int], parts: int, splits: int) -> list[Piece]:
-    runs = [(request, run) for request, count in enumerate(pages) for run in cut(range(count), splits)]
-    owners = least_loaded((len(run) + _OVERHEAD for _, run in runs), parts)
-    return [Piece(request, run, part) for (request, run), part in zip(runs, owners, strict=True)]
+    return Plan(launches, {"splits": tiling.max_parts}, facts | busy(pieces), "flashmla")
 
 
 def _pages(tiling: Tiling) -> list[int]:
@@ -144,15 +98,9 @@ def _pages(tiling: Tiling) -> list[int]:
     return pages
 
 
-def _most(pieces: Sequence[Piece]) -> int:
-    """The pieces of the request that has most."""
-    return max(Counter(piece.request for piece in pieces).values(), default=1)
-
-
 def _check(problem: Attention) -> None:
     w = problem.workload
-    if not w.latent:
-        raise Refusal("latent is false, but flashmla reads V from inside K. Set latent, or use fa3.")
+    refuse_fields(w, ["sinks"], "Without top_k, flashmla")
     check_mla("flashmla", problem, lacks=("window", "softcap"))
     check_types("flashmla", problem, HALVES)
     if w.page_size not in (None, PAGE):
@@ -169,10 +117,16 @@ KERNEL = Kernel(
     GpuConfig,
     home="h100",
     runs_on=("sm90",),
-    summary="DeepSeek's FlashMLA dense decode: absorbed MLA, with requests cut evenly over the SMs",
+    summary="DeepSeek's FlashMLA: absorbed MLA for dense decode, and with top_k for sparse prefill and decode",
+    problem=FlashMla,
+    takes=("top_k", "sinks"),
     defaults={"latent": True, "heads_kv": 1, "head_dim": MLA_WIDTHS[0], "head_dim_v": MLA_WIDTHS[1]},
     space=space,
     optional_space={"pack_gqa": [True, False]},
     vendor_names={"tile_q": "BLOCK_SIZE_M", "tile_kv": "PAGE_BLOCK_SIZE"},
-    generations={"flashmla": Generation(borrows=("fa3-mla", "flashinfer-mla", *DECODE))},
+    generations={
+        "flashmla": Generation(borrows=("fa3-mla", "flashinfer-mla", *DECODE)),
+        "flashmla-sparse": Generation(("exposed", "item", "step", "power"), ("fa3-mla", "trtllm-mla", *DECODE)),
+        "flashmla-sparse-decode": Generation(("exposed",), ("flashmla-sparse", "fa3-mla", *DECODE)),
+    },
 )

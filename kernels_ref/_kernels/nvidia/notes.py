@@ -48,7 +48,7 @@ def departures(
             f"With the real {kernel}'s {_said(shipped, shrunk)}, this call does not fit a core of {chip.name}, "
             f"so the plan uses {_said(chosen, shrunk)}."
         )
-    if tiling.style.q_space != "scratch":
+    if tiling.style.q_space == "registers":
         notes.append(
             f"Q is kept in {chip.memory_name(tiling.style.q_space)}, where {chip.name} has far more room than in "
             f"{chip.memory_name('scratch')}. The real {kernel} keeps it in shared memory."

@@ -13,7 +13,8 @@ from kernels_ref._frontends.tiles.work import Buffer, Launch, Plan, Task
 from kernels_ref._kernels.nvidia.common import WARP_ROWS, WARPGROUP_ROWS, GpuConfig, fit, gpu_style
 from kernels_ref._kernels.nvidia.flashinfer import flashinfer_mla
 from kernels_ref._kernels.nvidia.flashinfer_keys import FlashInferConfig
-from kernels_ref._kernels.nvidia.flashmla import PAGE, flashmla_plan
+from kernels_ref._kernels.nvidia.flashmla import flashmla_plan
+from kernels_ref._kernels.nvidia.flashmla_schedule import PAGE
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.softmax import Style, WithLse
 from kernels_ref._library.tiling import Tiling, cdiv, round_up, style_for

@@ -208,7 +208,7 @@ class _Steps:
         """A block format shares exponents along rows, so its transpose is widened to stay exact."""
         k = self.problem.k
         batch, heads, keys, width = k.shape
-        return Tensor("k_t", (batch, heads, width, keys), "bf16" if FORMATS[k.format].block else k.format)
+        return Tensor("k_t", (batch, heads, width, keys), "bf16" if FORMATS[k.format].scaled else k.format)
 
 
 def space(problem: Attention, chip: Chip) -> Choices:

@@ -11,6 +11,7 @@ from kernels_ref._frontends.triton.ttir.parse import parse
 from kernels_ref._frontends.triton.ttir.tree import Block, Op
 
 _REGISTER, _REGISTERS_AT_A_TIME = 4, 8
+_COLUMN_BYTES = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,8 @@ class Binary:
     spills: int
     floats: bool
     """Whether its launches know the values of floats."""
+    tensor_columns: int = 0
+    """Of tensor memory."""
 
     @cached_property
     def kernel(self) -> Block:
@@ -53,6 +56,8 @@ class Binary:
             "warps": target.warps // self.warps,
             "programs": target.programs,
         }
+        if self.tensor_columns and chip.accumulators:
+            limits["tensor memory"] = int(chip.accumulators.capacity // (_COLUMN_BYTES * self.tensor_columns))
         return min(limits.values()), min(limits, key=limits.__getitem__)
 
 

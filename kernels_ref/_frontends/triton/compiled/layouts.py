@@ -9,12 +9,14 @@ from kernels_ref._frontends.triton.ttir.tree import Location
 from kernels_ref._frontends.triton.ttir.types import Number, types_in
 
 _DOT = re.compile(r"= (?:tt\.dot|ttng\.warp_group_dot) %.* : (\S+)<(?:\d+x)+(\w+).* \* .* -> tensor<[^,]*, (#\w+)>")
+_TENSOR_DOT = re.compile(r"ttng\.tc_gen5_mma\w* %.* : !ttg\.memdesc<(\d+)x\d+x(\w+), #\w+, (#\w+)")
+_TENSOR_ROWS = 128
 _BUFFERS = re.compile(r"ttg\.local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x")
 
 
 class Dot(NamedTuple):
     instruction: str
-    """wgmma, mma, mfma, or fma for a dot that the vector unit does."""
+    """tcgen05, wgmma, mma, mfma, or fma for a dot that the vector unit does."""
     warps: tuple[int, int] = (1, 1)
     """Down the result, and across it."""
     least: tuple[int, int] = (1, 1)
@@ -37,6 +39,10 @@ class Layouts:
             if dot := _DOT.search(line.text):
                 found = _dot(aliases.get(dot[3], ""), "memdesc" in dot[1])
                 self.dots.setdefault(line.location, found._replace(operand=types_in(dot[2])[0].number))
+            elif dot := _TENSOR_DOT.search(line.text):
+                # One thread issues it, so its rows are cut only where tensor memory has no more.
+                parts, number = (-(-int(dot[1]) // _TENSOR_ROWS), 1), types_in(dot[2])[0].number
+                self.dots.setdefault(line.location, Dot("tcgen05", parts, (1, 1), dot[3] == "#smem", number))
             elif buffers := _BUFFERS.search(line.text):
                 self.buffers[line.location] = int(buffers[1]) + in_registers
 

@@ -151,7 +151,8 @@ def _read(kernel: Any, warp_size: int, floats: bool) -> Binary:
     registers, spills = (int(re.findall(pattern, text)[0]) for pattern in counts)
     spills //= 1 if "amdgcn" in kernel.asm else 4  # NVIDIA gives bytes
     warps, shared, forms = kernel.metadata.num_warps, kernel.metadata.shared, (kernel.asm["ttir"], kernel.asm["ttgir"])
-    return Binary(kernel.name, *forms, text, warps, warps * warp_size, shared, registers, spills, floats)
+    columns = getattr(kernel.metadata, "tmem_size", None) or 0
+    return Binary(kernel.name, *forms, text, warps, warps * warp_size, shared, registers, spills, floats, columns)
 
 
 def _disassembly(kernel: Any) -> str:

@@ -1,0 +1,1 @@
+"""SGLang's top-k selection, the second step of DeepSeek's sparse attention."""
