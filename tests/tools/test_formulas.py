@@ -106,6 +106,13 @@ def outcome(**keys):
     return perfsim.check_claims(SMALL | keys, jobs=1)[0]
 
 
+@pytest.mark.parametrize(("key", "small", "large"), [("seq_kv", "1k", "2k"), ("kv_dtype", "float8_e4m3fn", "bfloat16")])
+def test_only_when_takes_a_value_as_vary_spells_it(key, small, large):
+    most = 128 * (1024 if key == "seq_kv" else 128) * 2
+    found = outcome(vary={key: [small, large]}, measured="dram_read_k", at_most=most, only_when={key: small})
+    assert (found.verdict, found.warnings) == ("holds only when", ())
+
+
 def test_counting_refutes_and_the_verdict_is_a_sentence():
     wrong = outcome(claimed="K is 1 MB", measured="dram_read_k", formula=1e6, tolerance=0.05)
     assert (wrong.verdict, wrong.finding, wrong.passed) == ("does not hold", "does not hold", False)

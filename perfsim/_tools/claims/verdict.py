@@ -11,6 +11,7 @@ from perfsim._tools.claims.comparing import RELATIONS, Comparison, compare, numb
 from perfsim._tools.claims.formula import Formula
 from perfsim._tools.claims.observed import Observed, is_predicted
 from perfsim._tools.claims.outcome import Finding, Outcome
+from perfsim._tools.explore.grid import plain_value
 
 _TAKEN = {"max": "the largest", "min": "the smallest", "mean": "the mean", "geomean": "the geometric mean"}
 
@@ -96,12 +97,11 @@ def _conditions(claim: Claim) -> list[dict[str, Any]]:
 
 
 def _meets(labels: Mapping[str, Any], claim: Claim) -> bool:
-    def allowed(given: Any) -> list[str]:
-        return [str(value).lower() for value in (given if isinstance(given, list) else [given])]
+    def allows(key: str, given: Any) -> bool:
+        values = given if isinstance(given, list) else [given]
+        return str(labels.get(key)).lower() in (str(plain_value(key, value)).lower() for value in values)
 
-    return any(
-        all(str(labels.get(key)).lower() in allowed(own) for key, own in c.items()) for c in _conditions(claim) if c
-    )
+    return any(all(allows(key, own) for key, own in c.items()) for c in _conditions(claim) if c)
 
 
 def _asked(claim: Claim, formulas: Mapping[str, Formula], cases: Sequence[Observed]) -> str:

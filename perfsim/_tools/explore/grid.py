@@ -148,21 +148,8 @@ class Grid:
             return self._label(self.kernels, given, load_kernel)
         if self.kinds[key] == "hardware":
             return self._label(self.chips, given, load_chip)
-        if hasattr(given, "tolist"):
-            given = given.tolist()
-        if not isinstance(given, str):
-            return tuple(given) if isinstance(given, list) else given
-        text = given.strip()
-        if key.endswith("dtype"):
-            with suppress(InputError):
-                return format_name(text)
-        if text.lower() in ("true", "false"):
-            return text.lower() == "true"
-        for parse in (parse_lengths, float) if key != "model" else ():
-            with suppress(ValueError):
-                if (number := parse(text)) == number and number not in (math.inf, -math.inf):
-                    return number
-        return text if key == "model" or self.kinds[key] == "chip" else text.lower()
+        value = plain_value(key, given)
+        return value.lower() if isinstance(value, str) and key != "model" and self.kinds[key] != "chip" else value
 
     def changes(
         self, given: Mapping[str, Any], read: Callable[[str, Any], Any] = lambda _, value: value
@@ -221,6 +208,25 @@ class Grid:
                 self._loaders[given] = portable(found), fingerprint(found)
                 self._homes.setdefault(given, load_chip(found.home))
         return str(given)
+
+
+def plain_value(key: str, given: Any) -> Any:
+    """The number, flag or type that a text stands for."""
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    if not isinstance(given, str):
+        return tuple(given) if isinstance(given, list) else given
+    text = given.strip()
+    if key.endswith("dtype"):
+        with suppress(InputError):
+            return format_name(text)
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for parse in (parse_lengths, float) if key != "model" else ():
+        with suppress(ValueError):
+            if (number := parse(text)) == number and number not in (math.inf, -math.inf):
+                return number
+    return text
 
 
 def _values(key: object, given: Any) -> list[Any]:
