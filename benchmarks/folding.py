@@ -21,14 +21,18 @@ from perfsim._profiles.profile import load_profile
 from perfsim._request.case import Settings
 
 NVIDIA, TENSTORRENT = ("h100", "a100", "l40s"), ("wormhole-n150", "blackhole-p100a")
-EVERY = (*NVIDIA, *TENSTORRENT, "mi300x", "mi300x", "ascend-910b", "kunpeng-lx2", "apple-m4")
+EVERY = (*NVIDIA, *TENSTORRENT, "b200", "mi300x", "mi300x", "ascend-910b", "kunpeng-lx2", "apple-m4")
+SPARSE = "flashmla with top_k"
 CHIPS = dict.fromkeys(kernel_names(), EVERY) | {
     **dict.fromkeys(("fa2", "flashinfer"), NVIDIA),
     **dict.fromkeys(("fa3", "flashmla"), ("h100", "h20")),
+    **dict.fromkeys(("fa4", "trtllm-gen"), ("b200", "b300")),
+    **dict.fromkeys((SPARSE, "top-k"), ("h100", "b200")),
     **dict.fromkeys(("tt-decode", "tt-prefill"), TENSTORRENT),
-    **dict.fromkeys(("moonmath", "aiter-v3", "amd-decode"), ("mi300x",)),
+    **dict.fromkeys(("moonmath", "amd-decode"), ("mi300x",)),
+    "aiter-v3": ("mi300x", "mi355x"),
     "typhoon-mla": ("ascend-910b", "h100"),
-    "mqa-logits": ("kunpeng-lx2", "h100", "apple-m4"),
+    "mqa-logits": ("kunpeng-lx2", "h100", "b200", "apple-m4"),
 }
 # `flash` runs on every chip and takes every field, so it is drawn most.
 KERNELS = [*CHIPS, "flash", "flash", "flash", "fa2", "fa3"]
@@ -51,12 +55,25 @@ def random_workload(draw: random.Random, kernel: str, cache_bytes: float) -> dic
     fields: dict[str, Any] = {"heads_kv": heads_kv, "heads_q": heads_kv * group, "head_dim": draw.choice([64, 128])}
     if kernel in ("flashmla", "typhoon-mla", "mqa-logits"):
         fields, heads_kv = {"heads_q": draw.choice([16, 64, 128])}, 2
+    elif kernel == SPARSE:
+        fields, heads_kv = {"heads_q": draw.choice([64, 128]), "top_k": draw.choice([512, 2048])}, 2
+        fields |= {"kv_dtype": draw.choice(["bf16", "fp8"]), "top_k_overlap": draw.choice([0, 0.8])}
+    elif kernel == "top-k":
+        fields, heads_kv = {}, 1
+    elif kernel == "trtllm-gen" and draw.random() < 0.3:
+        fields = {
+            "heads_q": draw.choice([16, 64, 128]),
+            "heads_kv": 1,
+            "latent": True,
+            "head_dim": 576,
+            "head_dim_v": 512,
+        }
     elif kernel in ("moonmath", "aiter-v3"):
         fields |= {"head_dim": 128, "heads_kv": heads_kv * group if kernel == "moonmath" else heads_kv}
-    plain = kernel in ("moonmath", "aiter-v3", "mqa-logits")
+    plain = kernel in ("moonmath", "aiter-v3", "mqa-logits", "top-k")
     prefills = kernel in ("tt-prefill", "moonmath", "aiter-v3")
     decodes = kernel in ("tt-decode", "moa-decode", "amd-decode", "flashmla", "typhoon-mla")
-    decodes = decodes or (not prefills and draw.random() < 0.5)
+    decodes = decodes or "latent" in fields or (not prefills and draw.random() < 0.5)
 
     batch, length = int(2 ** draw.uniform(0, 10 if decodes else 5)), int(2 ** draw.uniform(8, 18 if decodes else 16))
     if cache_bytes and draw.random() < 0.25:  # K and V of the call, or of one head, about fill the cache
@@ -81,10 +98,12 @@ def gap(kernel: str, seed: int, most_steps: int) -> Gap | None:
     config |= {"tile_q": 128, "tile_kv": 128} if kernel == "tt-prefill" and draw.random() < 0.7 else {}
     settings = Settings.parse({"cache": draw.choice(["cold", "cold", "warm"])})
     queries = np.max(workload.get("seq_q", 1))
-    if workload["batch"] * workload["heads_q"] * queries * queries > 2**16 * most_steps:
+    if workload["batch"] * workload.get("heads_q", 1) * queries * queries > 2**16 * most_steps or (
+        kernel == SPARSE and workload["batch"] * queries > most_steps / 8
+    ):
         return None
     try:
-        call = prepare(kernel, chip, workload, config, advise=False)
+        call = prepare(kernel.split()[0], chip, workload, config, advise=False)
     except InputError:
         return None
     if not most_steps / 100 < call.operations / 10 < most_steps or len(call.launches) > 40:

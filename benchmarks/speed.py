@@ -24,6 +24,9 @@ DECODE = {"batch": 16, "heads_q": 32, "heads_kv": 8, "seq_kv": 8192}
 MANY = {"batch": 2048, "heads_q": 64, "seq_kv": 1024}
 RAGGED = {"heads_q": 32, "heads_kv": 8, "seq_kv": [100 + 61 * (101 * n % 256) for n in range(256)]}
 LLAMA = {"model": "llama-3-8b"}
+V32 = {"model": "deepseek-v3.2"}
+SPARSE_DECODE = {"batch": 64, "seq_kv": "128k", "kv_dtype": "fp8", "page_size": 64}
+SPARSE_PREFILL = {"seq_q": "32k", "causal": True}
 CAUSAL = {"heads_q": 32, "heads_kv": 8, "seq_q": 8192, "causal": True}
 # A title, a kernel, a chip, a workload, and the most units that it may take.
 ROWS = [
@@ -42,6 +45,10 @@ ROWS = [
     ("prefill, 16 heads, 131,072 tokens", "flash", "mi300x", {"heads_q": 16, "seq_q": 131072}, 0.4),
     ("Llama 3 8B, causal, 1,048,576 tokens", "fa3", "h100", LLAMA | {"seq_q": "1m", "causal": True}, 3),
     ("Llama 3 8B, not causal, 131,072 tokens", "tt-prefill", "wormhole-n150", LLAMA | {"seq_q": "128k"}, 3),
+    ("a DeepSeek-V3.2 layer, batch 64, 131,072 keys in fp8", "flashmla", "b200", V32 | SPARSE_DECODE, 1),
+    ("the same", "flashmla", "h100", V32 | SPARSE_DECODE, 1),
+    ("its causal prefill of 32,768 tokens", "flashmla", "b200", V32 | SPARSE_PREFILL, 3),
+    ("the same", "flashmla", "h100", V32 | SPARSE_PREFILL, 3),
 ]
 
 

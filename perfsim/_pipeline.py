@@ -60,6 +60,10 @@ class Outcome:
     conditions: Conditions
     timed: Timed
 
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {"time_us": self.timed.seconds * 1e6, "basis": self.fit.basis, "what_if": self.call.what_if}
+
 
 @one_command()
 def simulate(
@@ -119,10 +123,11 @@ def simulate(
             tracing.write_trace(spans, f"{found.name} on {chip.name}", trace)
     if case.model is not None:
 
-        def seconds(fields: WorkloadLike) -> float:
-            return play_fastest(prepared(fields), constants, settings).timed.seconds
+        def time(kernel: Kernel, fields: WorkloadLike, own: ConfigLike) -> dict[str, Any]:
+            other = prepared(fields) if own is None else prepare(kernel, chip, fields, own, timing=settings.timing)
+            return play_fastest(other, constants, settings).summary
 
-        totals, remarks = whole_model(case, chip, call.problem.workload, done.timed.seconds, seconds)
+        totals, remarks = whole_model(case, chip, call.problem.workload, done.summary, time)
         notes += remarks
     return assemble(
         call,

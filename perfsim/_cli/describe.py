@@ -21,6 +21,7 @@ from perfsim._request.advice import with_advice
 from perfsim._request.case import read_case
 from perfsim._request.models.catalog import load_model, model_names
 from perfsim._request.models.layers import Layer, Model
+from perfsim._request.remarks import model_notes
 from perfsim._results.display import Table, describe_workload, format_value
 from perfsim._results.result import to_json
 
@@ -125,7 +126,7 @@ def kernels(
 def _describe(kernel: Kernel, workload: dict[str, Any]) -> dict[str, Any]:
     case = read_case(kernel, workload)
     problem = with_advice(case, kernel.pose)
-    for note in case.model.notes if case.model else ():
+    for note in model_notes(case):
         remark(note)
     schema = kernel.config.model_json_schema().get("properties", {})
     config = {}

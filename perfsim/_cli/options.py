@@ -40,12 +40,14 @@ _WORKLOAD = {name: field.description for name, field in Workload.model_fields.it
     "cur_pos": "Tenstorrent's spelling of seq_kv: one less, so -1 is idle",
     "own_tokens": "seq_kv less the shared prefix",
     "window": "A query sees at most this many latest keys; `off` drops a model's window",
+    "top_k": "A query attends to at most this many selected keys; `off` makes a sparse model dense",
+    "attention_chunk": "A query sees only the keys of its chunk of this length; `off` drops a model's chunks",
     "softcap": "A tanh cap on scores; `off` drops a model's cap",
 }
 _MODEL = {
     "model": "Fill in heads, widths and scale: a name from `perfsim models`, a config.json or its folder, or a hub id",
     "tp": "Take one of this many devices' share of the heads",
-    "layer": "The model's layer, from 0; default: the first with full attention",
+    "layer": "The model's layer, from 0; default: the first that can see all keys",
     "mla_form": "For an MLA model: absorbed (default), as servers decode, or expanded, as they prefill",
 }
 _MEASUREMENT = {

@@ -13,6 +13,7 @@ from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
 from perfsim._cli.output import progress_bar, remark, show, show_json
 from perfsim._request.case import read_case
+from perfsim._request.remarks import model_notes
 from perfsim._results import display
 from perfsim._tools.tables import parse_settings
 
@@ -117,7 +118,7 @@ def execute(
         write_arrays(out, done.outputs)
     verdict, gflops = done.check and done.check.to_dict(), done.flops / max(done.seconds, 1e-9) / 1e9
     shapes = done.workload.model_dump(mode="json")
-    notes = [*how_read(case.own), *done.notes, *(case.model.notes if case.model else ())]
+    notes = [*how_read(case.own), *done.notes, *model_notes(case)]
     if json:
         about = {"schema": 1, "kernel": done.kernel, "hardware": done.hardware, "backend": done.backend}
         about |= {"workload": shapes, "config": done.config, "output_shape": list(done.output.shape)}

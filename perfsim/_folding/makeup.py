@@ -7,7 +7,7 @@ import numpy as np
 
 from kernels_ref import ir
 from kernels_ref.ir import Array
-from perfsim._folding.reuse import first_loads
+from perfsim._folding.reuse import first_loads, spreads
 from perfsim._folding.windows import apart
 from perfsim._model.replacement import Replacement
 from perfsim._model.run import Run
@@ -67,8 +67,9 @@ class Makeup:
         self._unlooped, self.moved = Sums(run.point.unlooped[self.task]), Sums(self._moved[self.task])
         self.capacity = max((Replacement.of(own).memory * own.domains for own in run.chip.caches.values()), default=0.0)
         # An item's reuse lies about its own length apart, and beyond a cache's size all lengths are alike.
-        length = self.loaded[:, list(self.first_loads)].sum(axis=1)
-        self._long = Sums((length * np.minimum(length, self.capacity))[self.task])
+        # Rows that are picked come up again the more rarely, the more there are to pick from.
+        length = self.loaded[:, list(self.first_loads)].sum(axis=1)[self.task]
+        self._long = Sums(length * np.maximum(np.minimum(length, self.capacity), spreads(launch, order)))
 
     def __len__(self) -> int:
         return len(self.order)

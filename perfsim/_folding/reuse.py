@@ -35,20 +35,35 @@ def first_loads(launch: ir.Launch, items: Array) -> dict[str, Array]:
 
     Loads that count their rows from the same place are taken to fill in all that lies between them.
     """
-    loads, tasks_of = defaultdict(list), launch.task[items]
-    for tasks, numbers in launch.each_group():
-        place = np.flatnonzero((tasks_of >= numbers.start) & (tasks_of < numbers.stop))
-        group = _Group(tasks, place, tasks_of[place] - numbers.start, launch.coordinates.take(items[place], axis=0))
-        for number, (op, _) in enumerate(tasks.program.transfers):
-            if isinstance(op, ir.Load) and not op.access.buffer.on_chip:
-                loads[op.access.buffer.name].append((group, number))
-    found = {}
+    loads, found = defaultdict(list), {}
+    for group, number, access in _loads(launch, items):
+        loads[access.buffer.name].append((group, number))
     for buffer, own in loads.items():  # one at a time, as a large launch's pieces take much memory
         pieces, *more = (part for load in own for part in _pieces(*load))
         if more:
             pieces = _Pieces(*map(np.concatenate, zip(pieces, *more, strict=True)))
         found[buffer] = np.bincount(pieces.place, _new_rows(pieces) * pieces.each, len(items))
     return found
+
+
+def spreads(launch: ir.Launch, items: Array) -> Array:
+    """For each of some items: the most bytes among which one of its loads picks rows, or 0 if none does."""
+    found = np.zeros(len(items))
+    for group, number, access in _loads(launch, items):
+        for own in _pieces(group, number) if access.table and access.table.lists else ():
+            pitch = ir.row_bytes(access.buffer.width, *access.buffer.encoding)
+            found[own.place] = np.maximum(found[own.place], (own.high - own.low) * pitch)
+    return found
+
+
+def _loads(launch: ir.Launch, items: Array) -> Iterator[tuple[_Group, int, ir.Access]]:
+    tasks_of = launch.task[items]
+    for tasks, numbers in launch.each_group():
+        place = np.flatnonzero((tasks_of >= numbers.start) & (tasks_of < numbers.stop))
+        group = _Group(tasks, place, tasks_of[place] - numbers.start, launch.coordinates.take(items[place], axis=0))
+        for number, (op, _) in enumerate(tasks.program.transfers):
+            if isinstance(op, ir.Load) and not op.access.buffer.on_chip:
+                yield group, number, op.access
 
 
 def _new_rows(pieces: _Pieces) -> Array:
@@ -76,8 +91,12 @@ def _pieces(group: _Group, number: int) -> Iterator[_Pieces]:
     slopes = ir.slopes([access.base, access.entry], coordinates.shape[1])
     base = values[:, BASE][task] + coordinates @ slopes[:, 0]
     found = [whole := _Pieces(place, base, values[:, LEFT][task], low[task], high[task], each[task])]
-    if table := access.table:  # its first run may be one that others share
-        entry = values[:, ENTRY][task] + coordinates @ slopes[:, 1]
+    table, entry = access.table, values[:, ENTRY][task] + coordinates @ slopes[:, 1]
+    if table and table.lists:  # its rows are taken to be spread evenly over all that they lie among
+        lowest, highest = (ends.take((entry + whole.low) // table.lists, mode="clip") for ends in table.hulls)
+        thinned = whole.each * (whole.high - whole.low) / np.maximum(highest - lowest, 1)
+        found = [whole._replace(low=lowest, high=highest * (thinned > 0), each=thinned)]
+    elif table:  # its first run may be one that others share
         run = table.run(entry + whole.low // access.ways)
         following = np.minimum(run + 1, len(table.starts) - 1)
         edge = np.clip((table.starts[following] - entry) * access.ways, whole.low, whole.high)

@@ -145,7 +145,7 @@ def _first_tiles(m: Machine, number: int, seats: Any, level: int) -> dict[str, A
         stop = np.clip(values[:, at + 1], first, first + size)
         fields |= dict(zip(names, (first, stop, size * (loop == level)), strict=True))
         sides.append(size if move["padded"] else stop - first)
-    return fields | {"bytes": sides[0] * row_bytes(sides[1], move["bits"], move["blocked"], move["extra"])}
+    return fields | {"bytes": sides[0] * row_bytes(sides[1], move["bits"], move["block"], move["scale"], move["extra"])}
 
 
 def _along(tracks: Any) -> Array:

@@ -120,7 +120,7 @@ class Assembly:
             "padded": access.padded,
             "ways": access.ways,
             "way_stride": access.way_stride,
-        } | dict(zip(("bits", "blocked", "extra"), access.buffer.encoding, strict=True))
+        } | dict(zip(("bits", "block", "scale", "extra"), access.buffer.encoding, strict=True))
         if table := access.table:
             first = self._tables.setdefault(table, sum(len(own.starts) for own in self._tables))
             entry |= {"first_run": first, "end_runs": first + len(table.starts), "page": table.page}

@@ -110,10 +110,11 @@ class Geometry:
 def _edges(span: ir.Span, ends: Array) -> set[int]:
     """Every column at which an access begins or ends, given its first and its stop for some tasks."""
     edges: set[int] = set()
+    furthest: dict[int, int] = {}
     for first, stop in set(map(tuple, ends.tolist())):
-        stop = max(first, stop if span.loop is not None else min(stop, first + span.size))
-        edges.update(range(first, stop, max(1, span.size)), [stop])
-    return edges
+        edges.add(stop := max(first, stop if span.loop is not None else min(stop, first + span.size)))
+        furthest[first] = max(stop, furthest.get(first, stop))
+    return edges.union(*(range(first, stop, max(1, span.size)) for first, stop in furthest.items()))
 
 
 def _height(access: ir.Access) -> int:

@@ -13,7 +13,7 @@ from perfsim._model.compiling import worth_compiling
 from perfsim._model.estimate import estimate
 from perfsim._model.links import wire
 from perfsim._model.outcome import Played, outcome
-from perfsim._model.pricing import Constants, price
+from perfsim._model.pricing import SETUP, Constants, price
 from perfsim._model.recording import LaunchRecording, Recording
 from perfsim._model.replacement import Replacement, left_dirty
 from perfsim._model.rules.records import as_lists, only
@@ -79,7 +79,13 @@ def fixed_costs(recording: Recording, conditions: Conditions) -> list[float]:
     costs = conditions.chip.overheads
     later = costs.launch if costs.next_launch is None else costs.next_launch
     before = {"kernel": 0.0, "graph": costs.graph, "host": costs.host}[conditions.timing]
-    return [before, costs.launch, *(0.0 if own.launch.chained else later for own in recording.launches[1:])]
+    starts = [costs.launch, *(0.0 if own.launch.chained else later for own in recording.launches[1:])]
+    # The launches that only copy or merge are plain kernels, whichever generation they help.
+    setups = (
+        conditions.constants.get(own.launch.generation, {}).get(SETUP, 0.0) * bool(own.counts.flops)
+        for own in recording.launches
+    )
+    return [before, *(start + cycles / conditions.chip.clock for start, cycles in zip(starts, setups, strict=True))]
 
 
 class _Player:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwspecs.interface import Chip
 from kernels_ref.ir import FORMATS, Array, Tasks
-from perfsim._model.pricing import POWER, Constants, Price
+from perfsim._model.pricing import POWER, STREAMING, Constants, Price
 from perfsim._model.recording import LaunchRecording
 from perfsim._model.rules.memory import page_count, port_cycles
 from perfsim._model.steps import Section, Step
@@ -24,10 +24,16 @@ class Estimate(NamedTuple):
     """The part of that which lies outside loops."""
     bursts: float
     """The cycles for which the mean core's units are held."""
+    dram_rate: float
+    """The bytes a second that DRAM can stream for this launch."""
 
 
 def miss_bandwidth(chip: Chip) -> float:
     return min(chip.port.bandwidth, chip.port.miss_bandwidth or math.inf)
+
+
+def dram_rate(chip: Chip, constants: Constants) -> float:
+    return chip.dram.bandwidth * chip.dram.efficiency * constants.get(STREAMING, 1.0)
 
 
 def estimate(
@@ -52,16 +58,19 @@ def estimate(
     size = sum(written * (1 - cached.get(name, 0.0)) for name, written in counts.written.items())
     for name, read in counts.read.items():
         size += min(read, counts.buffers[name].size) * (1 - cached.get(name, 0.0)) if chip.caches else read
-    streaming = size / (chip.dram.bandwidth * chip.dram.efficiency)
+    streaming = size / (rate := dram_rate(chip, constants))
     # The droop is given for 16-bit FLOPs, and narrower ones draw power in proportion.
-    bits = max((FORMATS[format].bits for format, _ in counts.products), default=16)
+    bits = max((FORMATS[chip.multiplied_as(format)].bits for format, _ in counts.products), default=16)
     heat = chip.clock_droop * constants.get(POWER, 1.0) * counts.flops * min(1, bits / 16) / 1e15
     # The period is 1 + heat / time, and time is at least cycles x period: a quadratic.
     cool = cycles / chip.clock
     base = cool + overhead
+    heat *= base / (base + chip.clock_lag or 1)  # power is limited on average, so a short launch gets away with more
     time = max((base + (base**2 + 4 * cool * heat) ** 0.5) / 2, streaming + overhead, 1e-12)
     unlooped = np.repeat([own[0] for own in periods], [len(tasks) for tasks in launch.groups])
-    return Estimate(chip.clock / (1 + heat / time), streaming / time, each, unlooped, bursts / len(recording.cores))
+    return Estimate(
+        chip.clock / (1 + heat / time), streaming / time, each, unlooped, bursts / len(recording.cores), rate
+    )
 
 
 def _period(

@@ -94,7 +94,7 @@ def _levels(chip: Chip, point: Estimate, first_pipe: int) -> Any:
     dram, port = chip.dram, 1 / chip.port.bandwidth
     loaded = dram.latency * point.clock * (1 + dram.latency_rise * point.dram_load)
     each = [(cache.domains, cache.bandwidth, cache.latency, port) for cache in chip.caches.values()]
-    each.append((1, dram.bandwidth * dram.efficiency, loaded, 1 / miss_bandwidth(chip)))
+    each.append((1, point.dram_rate, loaded, 1 / miss_bandwidth(chip)))
     levels, first = [], 0
     for copies, bandwidth, latency, on_port in each:
         places = {"copies": copies, "first_copy": first, "first_pipe": first_pipe + first}

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from hwspecs.interface import Chip
-from kernels_ref.ir import Launch, Mark, Matmul, Spill, Vector, native_products
+from kernels_ref.ir import FORMATS, Launch, Mark, Matmul, Spill, Vector, native_products
 from perfsim._model.steps import Section, Step
 
 EXPOSED = "exposed"
 POWER = "power"
+STREAMING = "streaming"
+SETUP = "setup"
 
 Constants = Mapping[str, float]
 
@@ -64,6 +66,8 @@ class _Tariff:
         widths = [memory.bandwidth for memory in chip.memories.values() if memory.holds == "scratch"]
         self._scratchpad = sum(width for width in widths if width) or math.inf
         self._handover = (chip.port.handover or chip.port.bandwidth) if chip.hands_over else math.inf
+        if chip.accumulators and chip.accumulators.bandwidth:
+            self._handover = chip.accumulators.bandwidth
         self._known: dict[Matmul | Vector, tuple[dict[str, float], float]] = {}
 
     def serial(self, step: Step) -> Price:
@@ -78,7 +82,7 @@ class _Tariff:
                 if op.reader:
                     reader += cycles
                 else:
-                    marks[op.name] += cycles
+                    (units if op.busy else marks)["vector" if op.busy else op.name] += cycles
                     stages[op.stage] += cycles
                 continue
             if isinstance(op, Spill):
@@ -101,6 +105,15 @@ class _Tariff:
         unit = self._chip.units[rate.unit]
         busy: dict[str, float] = {unit.kind: amount / rate.per_cycle}
         if isinstance(op, Matmul):
-            handed = op.handed / self._handover if unit.kind == "matrix" else 0.0
-            busy |= {"scratchpad": op.read / self._scratchpad, "handover": handed}
+            # An instruction of another name is an older one, which keeps its products in registers.
+            hands = unit.kind == "matrix" and op.mode not in unit.mode_instructions
+            busy |= {"scratchpad": op.read / self._scratchpad, "handover": hands * op.handed / self._handover}
+            if widening := self._widening(op):
+                busy["vector"] = busy.get("vector", 0.0) + widening / self._chip.rate("alu").per_cycle
         return busy, busy[unit.kind] * (unit.shared_by > 1)
+
+    def _widening(self, op: Matmul) -> float:
+        """The instructions that convert operands which are narrower than the type that is multiplied."""
+        (m, n, k), bits = op.shape, FORMATS[self._chip.multiplied_as(op.format)].bits
+        formats = (FORMATS[name] for name in op.operands or ())
+        return sum(size * own.widening for own, size in zip(formats, (m * k, k * n), strict=False) if own.bits < bits)

@@ -51,10 +51,11 @@ _CHIP = {
     "port.request": Constant("The cost of asking for one page", CYCLES, 0, 100, 10),
     "dram.latency_rise": Constant("Extra latency at full load, in idle latencies", "", 0, 12, 1.5),
     "dram.lockstep": Constant("Page columns read before cores drift apart", "", 0, 16, 2, 3),
-    "caches.*.mirrored": Constant("The share of far lines that a core's partition keeps too", "", 0, 1, 0.5),
     "caches.*.protected": Constant("The most recently used share of the cache, which is never evicted", "", 0, 1, 0.4),
     "caches.*.left_dirty": Constant("What earlier calls leave unwritten in the cache", SIZE, 0, 256 * _MIB, 16 * _MIB),
     "overheads.host": Constant("What a call from the host adds", DURATION, 0, 50e-6, 3e-6),
+    "clock_lag": Constant("The length of a launch that sees half of the clock's droop", DURATION, 0, 50e-3, 2e-3),
+    "caches.*.mirrored": Constant("The share of far lines that a core's partition keeps too", "", 0, 1, 0.5),
     "overheads.graph": Constant("What replaying a graph adds", DURATION, 0, 10e-6, 1e-6),
 }
 # These are no longer fitted, but older profiles have them.
@@ -67,6 +68,12 @@ _RETIRED = {
 _KERNEL = {
     "exposed": Constant("The share of the less busy units' time that overlap does not hide", "", 0, 1, 0.3, 0.5),
     "power": Constant("The power that a FLOP draws, against the chip's usual", "", 0.3, 3, 0.3, 1),
+    "setup": Constant(
+        "What its launch takes beyond a plain one: barriers, descriptors and tensor memory", "cycles", 0, 20_000, 3_000
+    ),
+    "streaming": Constant(
+        "The share of DRAM's usual rate that its few, narrow loads in flight reach", "", 0.5, 1, 0.1, 1
+    ),
 }
 _USUAL = ("exposed", "item", "step", "scores", "merge", "gather")
 
@@ -102,7 +109,7 @@ def chip_constants(chip: Chip, retired: bool = False) -> dict[str, Constant]:
         DIRTY: not chip.caches,
         f"caches.{last_cache}.mirrored": _lookup(chip, f"caches.{last_cache}.partitions") == 1,
         # Chips with a NoC hold one clock, and their links, not their ports or DRAM, limit streaming.
-        **dict.fromkeys(("clock_droop", "port.miss_bandwidth", "dram.efficiency"), chip.noc is not None),
+        **dict.fromkeys(("clock_droop", "clock_lag", "port.miss_bandwidth", "dram.efficiency"), chip.noc is not None),
     }
     return {path: c for path, c in found.items() if not unused.get(path) and _lookup(chip, path) is not _ABSENT}
 

@@ -12,6 +12,8 @@ _OPTIONS = {
     "window": "a window",
     "shared_prefix": "a shared prefix",
     "softcap": "a cap on scores",
+    "top_k": "a selection of keys",
+    "attention_chunk": "a chunked mask",
 }
 # They have one size, and every chip multiplies them at one rate.
 _TIMED_ALIKE = {"fp16": "bf16"}

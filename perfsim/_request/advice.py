@@ -35,7 +35,7 @@ def _changes(case: Case) -> Iterator[tuple[str, Case]]:
     if layer.latent:
         form = "absorbed" if case.settings.mla_form == "expanded" else "expanded"
         yield f"It runs {case.model.name} with --mla-form {form}.", case.changed(mla_form=form)
-    set_by_model = [name for name in OPTIONAL if getattr(layer, name)]
+    set_by_model = [name for name in OPTIONAL if case.fields().get(name) and name not in case.own]
     for names in (own for size in range(len(set_by_model)) for own in combinations(set_by_model, size + 1)):
         flags = " ".join(f"{flag(name)} off" for name in names)
         advice = f"{case.model.name} has a {' and a '.join(names)}; to run it without, add {flags}."

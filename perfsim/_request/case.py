@@ -9,12 +9,12 @@ from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.records import Model as Record
 from kernels_ref.interface import Kernel
 from kernels_ref.problems.workload import AnyCase, Whole, Workload, WorkloadLike, given_fields, merge_fields
-from perfsim._request.forms import Fields, Form, form_of
+from perfsim._request.forms import SELECTION, Fields, Form, form_of
 from perfsim._request.models.catalog import load_model
 from perfsim._request.models.layers import Layer, Model
 
 # The fields that a model may set and that "off" takes away again.
-OPTIONAL = ("window", "softcap")
+OPTIONAL = ("window", "softcap", "top_k", "attention_chunk")
 
 
 class Settings(Record):
@@ -71,7 +71,7 @@ class Case:
                 f"mla_form {self.settings.mla_form} is given with no model. Name one, or leave mla_form out."
             )
         fields, devices = self._undivided(None), self.settings.tp
-        if devices == 1:
+        if devices == 1 or (self.model and self.form is SELECTION):  # each device makes the whole selection
             return fields
         whole = self._parsed(fields)
         whole.check()
@@ -85,30 +85,56 @@ class Case:
 
     def device_counts(self) -> list[int]:
         """The values of tp that divide the heads of every layer."""
+        if self.form is SELECTION:
+            return [self.settings.tp]
         shapes = [self._parsed(self._undivided(layer)) for layer in set(self.layers.values()) or [None]]
         return [count for count in range(1, shapes[0].heads_q + 1) if all(_divides(count, own) for own in shapes)]
 
     def stored(self, layer: Layer) -> Layer:
         """A layer as the user's fields leave its caches, on all devices together."""
         if self.form.takes(layer):
-            return self.form.stored(self._windowed(layer), self._parsed(self._undivided(layer)))
+            return self.form.stored(self.adjusted(layer), self._parsed(self._undivided(layer)))
         return layer
+
+    def adjusted(self, layer: Layer) -> Layer:
+        """A layer with the user's window, chunk and top_k in place of its own. A window takes the place of chunks."""
+        if "window" in self.own:
+            layer = replace(layer, window=self._parsed(self.own).window, chunked=False)
+        if layer.chunked and "attention_chunk" in self.own:
+            chunk = self._parsed(self.own).attention_chunk
+            layer = replace(layer, window=chunk, chunked=bool(chunk))
+        if layer.selects and "top_k" in self.own:
+            top_k = self._parsed(self.own).top_k
+            layer = replace(layer, pool=layer.pool._replace(top_k=top_k)) if layer.pool else replace(layer, top_k=top_k)
+        return replace(layer, sinks=self._parsed(self.own).sinks) if "sinks" in self.own else layer
+
+    def carried(self, layer: Layer) -> list[str]:
+        """The features of a layer that the kernel's call has. One that the user asks for stays, to be refused."""
+        lacks = self.kernel.lacks(self._parsed(merge_fields(self.form.fields(layer), self.own)).latent)
+        taken = [name for name in self.form.features if name not in lacks]
+        return [name for name in self.adjusted(layer).features if name in (*taken, *self.own)]
 
     def _undivided(self, layer: Layer | None) -> Fields:
         if self.model is None:
             return self.own
         layer = layer or self.layer[1]
+        carried, layer = self.carried(layer), self.adjusted(layer)
         fields = self.form.fields(layer)
         if "head_dim" in self.own and fields.get("head_dim_v") == fields["head_dim"]:
             del fields["head_dim_v"]  # it follows the user's head_dim, as it does with no model
-        fields = merge_fields(fields, self.own)
-        if layer.pool and "window" in self.form.fields(layer) and (window := self._windowed(layer).window):
+        # Where the model has such layers, these flags are for those alone.
+        theirs = {name for own in set(self.layers.values()) for name in own.features} - {"sinks"}
+        fields = merge_fields(fields, {name: value for name, value in self.own.items() if name not in theirs})
+        if "attention_chunk" in carried:
+            fields |= {"attention_chunk": layer.window, "window": None}
+        fields |= {
+            name: getattr(layer, name) for name in ("top_k", "sinks") if name in carried and getattr(layer, name)
+        }
+        if layer.pool and layer.window and "window" in self.form.fields(layer):
             rows = max(self._parsed(fields).keys_each) // layer.pool.ratio
-            fields["window"] = window + min(rows, layer.pool.top_k or rows)
+            keys = layer.window + min(rows, layer.pool.top_k or rows)
+            fields |= {"top_k": keys, "window": None} if "top_k" in carried else {"window": keys}
         return fields
-
-    def _windowed(self, layer: Layer) -> Layer:
-        return replace(layer, window=self._parsed(self.own).window) if "window" in self.own else layer
 
     def _parsed(self, fields: Fields) -> Workload:
         problem = self.kernel.problem

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from kernels_ref.interface import Kernel
 from kernels_ref.problems.attention import Attention
-from kernels_ref.problems.workload import Workload
+from kernels_ref.problems.top_k import TopK
+from kernels_ref.problems.workload import FEATURES, Workload
 from perfsim._request.models.layers import Latent, Layer
 
 Fields = dict[str, Any]
@@ -19,11 +20,15 @@ class Form(NamedTuple):
     takes: Callable[[Layer], bool] = lambda _: True
     needs: str = ""
     """What the layers that it takes have."""
+    features: tuple[str, ...] = ()
+    """Those that it passes on to a kernel which takes them."""
 
 
 def form_of(kernel: Kernel, mla_form: str) -> Form:
     if issubclass(kernel.problem, Attention):
         return EXPANDED if mla_form == "expanded" else ABSORBED
+    if issubclass(kernel.problem, TopK):
+        return SELECTION
     return WHOLE_MLA if "kv_lora_rank" in kernel.problem.defaults else INDEXER
 
 
@@ -61,9 +66,11 @@ def _indexer(layer: Layer) -> Fields:
     return {"heads_q": layer.indexer.heads, "head_dim": layer.indexer.width}
 
 
-ABSORBED = Form(_absorbed, _as_read)
+ABSORBED = Form(_absorbed, _as_read, features=FEATURES)
 # A server expands K and V for one call, and still keeps only the latent.
-EXPANDED = Form(_expanded, lambda layer, w: layer if layer.latent else _as_read(layer, w))
+EXPANDED = Form(
+    _expanded, lambda layer, w: layer if layer.latent else _as_read(layer, w), features=("sinks", "attention_chunk")
+)
 WHOLE_MLA = Form(
     _whole_mla,
     lambda layer, w: replace(layer, latent=Latent(w.kv_lora_rank or 0, w.rope_dim or 0)),
@@ -75,4 +82,10 @@ INDEXER = Form(
     lambda layer, w: replace(layer, indexer=layer.indexer and layer.indexer._replace(width=w.head_dim)),
     lambda layer: bool(layer.indexer and layer.indexer.heads),
     "an indexer (index_n_heads and index_head_dim)",
+)
+SELECTION = INDEXER._replace(
+    fields=lambda layer: {"top_k": layer.selects},
+    stored=lambda layer, _: layer,
+    takes=lambda layer: bool(layer.indexer and layer.selects),
+    needs="an indexer (index_topk and index_head_dim)",
 )

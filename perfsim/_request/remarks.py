@@ -1,15 +1,46 @@
 """Notes on a run of a model whose flags or settings may not do what the user expects."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from kernels_ref.problems.workload import Workload
+from kernels_ref.problems.workload import FEATURES, Workload
 from perfsim._request.case import Case
-from perfsim._request.forms import ABSORBED, EXPANDED, INDEXER, WHOLE_MLA
+from perfsim._request.forms import ABSORBED, EXPANDED, INDEXER, SELECTION, WHOLE_MLA
 from perfsim._request.models.layers import Layer
 
 
 def remarks(case: Case, shown: Workload) -> list[str]:
     return [note for source in (_mask, _window, _form, _coverage, _flattened) for note in source(case, shown)]
+
+
+def model_notes(case: Case) -> list[str]:
+    return [f"Of {case.model.name}, {what}." for what in unmodelled(case)] if case.model else []
+
+
+def unmodelled(case: Case) -> list[str]:
+    """What the figures leave out of the model, whether any kernel would or just this one."""
+    assert case.model is not None
+    lacking: Counter[str] = Counter()
+    for layer, count in Counter(case.layers.values()).items() if case.form not in (INDEXER, SELECTION) else ():
+        own, carried = case.adjusted(layer), case.carried(layer)
+        lacking.update({_instead(name, own): count for name in own.features if name not in carried})
+    who, layers = case.kernel.name + " in the expanded form" * (case.form is EXPANDED), len(case.model.layers)
+    return [
+        *(f"{n} of its {layers} layers have {what.format(who)}" for what, n in lacking.items()),
+        *case.model.unmodelled,
+    ]
+
+
+def _instead(feature: str, layer: Layer) -> str:
+    """What becomes of a feature that a kernel lacks. The kernel's name goes between the braces."""
+    return {
+        "top_k": f"sparse attention (top-k: index_topk {layer.selects}), which is not modelled by {{}}: it is timed as "
+        + ("a sliding window" if layer.pool else "dense attention")
+        + ", without the indexer",
+        "sinks": "attention sinks, which {} lacks. They add no cache and no matmul",
+        "attention_chunk": f"chunked attention (attention_chunk_size {layer.window}), which {{}} takes as a sliding "
+        "window of one chunk: an upper bound",
+    }[feature]
 
 
 def flag(name: str) -> str:
@@ -23,13 +54,14 @@ def _mask(case: Case, shown: Workload) -> Iterator[str]:
 
 def _window(case: Case, shown: Workload) -> Iterator[str]:
     # A compressed layer's window follows the length, which a user's arrays give only after the fields are made.
-    if (window := case.fields().get("window")) and case.layer[1].pool and window != shown.window:
-        yield f"This run's window is {shown.window}, but the layer reads {window} keys. Give --seq-kv too."
+    for name in ("window", "top_k") if case.layer[1].pool and case.form.features else ():
+        if (keys := case.fields().get(name)) and keys != (own := getattr(shown, name)):
+            yield f"This run's {name} is {own}, but the layer reads {keys} keys. Give --seq-kv too."
 
 
 def _form(case: Case, shown: Workload) -> Iterator[str]:
     layer = case.layer[1]
-    if case.form is ABSORBED and layer.latent and shown.latent and _is_prefill(layer, shown):
+    if case.form is ABSORBED and layer.latent and shown.latent and not shown.top_k and _is_prefill(layer, shown):
         yield (
             f"This is MLA's absorbed form, {shown.head_dim}/{shown.head_dim_v}. Servers prefill in the expanded form, "
             f"{layer.head_dim + layer.latent.rope}/{layer.head_dim_v}, which is less work: add --mla-form expanded."
@@ -61,8 +93,9 @@ def _is_prefill(layer: Layer, w: Workload) -> bool:
 def _coverage(case: Case, _: Workload) -> Iterator[str]:
     assert case.model is not None
     taken, attending = len(case.layers), len(case.model.attending)
-    if case.form is INDEXER:
-        yield f"The total time is that of the model's {taken} indexers alone, and the KV cache is the whole model's."
+    if case.form in (INDEXER, SELECTION):
+        what = "indexers" if case.form is INDEXER else "selections"
+        yield f"The total time is that of the model's {taken} {what} alone, and the KV cache is the whole model's."
         if (indexer := case.layer[1].indexer) and indexer.ratio > 1:
             yield f"This run scores every token, an upper bound: the model's indexer scores one in {indexer.ratio}."
     elif taken < attending:
@@ -71,6 +104,6 @@ def _coverage(case: Case, _: Workload) -> Iterator[str]:
 
 def _flattened(case: Case, _: Workload) -> Iterator[str]:
     layers = [case.form.fields(layer) for layer in dict.fromkeys(case.layers.values())]
-    for name in case.own:
+    for name in (name for name in case.own if name not in FEATURES):
         if len(values := dict.fromkeys(str(fields.get(name) or "none") for fields in layers)) > 1:
             yield f"{flag(name)} holds for every layer in the totals, though the model's have {' or '.join(values)}."

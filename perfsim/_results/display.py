@@ -206,9 +206,11 @@ def _shortcut(shortcut: Shortcut | None) -> str:
 def _model(model: Mapping[str, Any]) -> str:
     share = f", one of {model['tp']} devices" if model["tp"] > 1 else ""
     total = "" if model["total_us"] is None else f" take {format_time(model['total_us'])} and"
+    stages = [f"{row['name']} {format_time(row['time_us'])}" for row in model.get("layer_stages", ())]
+    parts = f": {', '.join(stages)}" if len(stages) > 1 else ""
     return (
-        f"{model['name']}, layer {model['layer']} ({model['layer_kind']}){share}. All {model['attention_layers']} "
-        f"attention layers{total} keep {format_bytes(model['kv_cache_bytes'])} of KV cache"
+        f"{model['name']}, layer {model['layer']} ({model['layer_kind']}){share}{parts}. All "
+        f"{model['attention_layers']} attention layers{total} keep {format_bytes(model['kv_cache_bytes'])} of KV cache"
     )
 
 

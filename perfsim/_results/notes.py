@@ -14,6 +14,8 @@ def call_notes(call: Call, footprint: int, seconds: float, cache: str) -> Iterat
     kernel, chip = call.kernel, call.chip
     yield from (f"A loop was unrolled, which is slow to simulate, because {why}." for why in call.unrolled_because)
     yield from call.plan.notes
+    if call.problem.workload.top_k_overlap and not call.problem.workload.top_k:
+        yield "top_k_overlap has no effect here, because the call has no top_k."
     if call.foreign:
         theirs = f"is {chip.architecture}" if chip.architecture else "names no architecture"
         yield (

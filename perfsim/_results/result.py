@@ -173,6 +173,8 @@ class Result(Model):
             found[f"{level}_bytes"] = found[f"{level}_read"] + found[f"{level}_write"]
         found |= {f"{cache}_hit_pct": rate for cache, rate in self.hit_pct.items() if rate is not None}
         tables = {"": self.plan, "instructions_": self.instructions, "check_": self.check, "model_": self.model}
+        stages = (self.model or {}).get("layer_stages", ())
+        tables["layer_"] = {f"{row['name'].replace('-', '_')}_us": row["time_us"] for row in stages}
         tables["shortcut_"] = dict(self.shortcut or {})
         for prefix, table in tables.items():
             numeric = {prefix + key: value for key, value in (table or {}).items() if isinstance(value, int | float)}

@@ -75,7 +75,8 @@ def test_a_built_in_nvidia_card_is_timed_as_fa2(card, chip, measured):
         (("NVIDIA A100-SXM4-40GB", 108, 40_442, (8, 0)), "a100", "39.49 GiB of memory"),
         (("NVIDIA A100-SXM4-80GB MIG 3g.40gb", 42, 40_192, (8, 0)), "a100", "42 cores, not 108"),
         (("NVIDIA GeForce RTX 4090", 128, 24_111, (8, 9)), "l40s", "128 cores, not 142"),
-        (("NVIDIA Future", 148, 182_632, (10, 0)), "h100", "148 cores, not 132"),
+        (("NVIDIA Future", 160, 182_632, (10, 0)), "b200", "160 cores, not 148"),
+        (("NVIDIA RTX PRO 6000 Blackwell", 180, 97_280, (12, 0)), "rtx-pro-6000", "180 cores, not 188"),
     ],
 )
 def test_another_form_of_a_card_gets_a_chip_file(card, base, why, measured):

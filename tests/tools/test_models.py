@@ -83,7 +83,7 @@ def test_the_total_counts_windowed_layers_as_such():
 
 
 def test_what_is_not_modelled_or_does_not_fit_is_said():
-    assert "top-k" in perfsim.simulate("flash", model="deepseek-v3.2").notes[0]
+    assert "top-k" in perfsim.simulate("fa3", model="deepseek-v3.2").notes[0]
     notes = perfsim.simulate("flash", "n150", {"batch": 32, "seq_kv": "8k"}, model="llama-3-70b").notes
     assert "KV cache takes 80 GiB, which exceeds the 12 GiB" in notes[0]
 
@@ -112,7 +112,7 @@ def test_a_compressed_layer_keeps_its_window_its_rows_and_an_indexers(run):
     result = run(COMPRESSED, seq_kv="1030|0|100")
     window, by_128, by_4 = 128 + 100, 8, 257 + 25
     assert result.model["kv_cache_bytes"] == 2 * (512 * (6 * window + 2 * by_128 + 3 * by_4) + 128 * 3 * by_4)
-    assert noted(result, "times as a sliding window")
+    assert noted(result, "whose pooling is not timed")
 
 
 @pytest.mark.parametrize(("layer", "keys"), [(0, 128), (1, 128 + 16), (2, 128 + 64)])
@@ -130,7 +130,7 @@ def test_arrays_that_give_a_compressed_layers_length_are_noted(run, tmp_path):
     )
     assert noted(bare, "reads 132 keys. Give --seq-kv")
     assert not noted(told, "Give --seq-kv")
-    assert bare.model == told.model
+    assert all(bare.model[key] == told.model[key] for key in ("total_us", "kv_cache_bytes"))
 
 
 def test_layers_that_share_a_cache_take_time_and_no_room(run):
@@ -272,7 +272,7 @@ class TestAdviceWorks:
 def test_the_models_command_shows_notes_and_layers(cli, tmp_path):
     listed = {row["name"]: row for row in json.loads(cli("models --json").stdout)}
     assert listed["deepseek-v3.2"]["kv_bytes_per_token"] == 61 * (576 + 128) * 2
-    assert listed["deepseek-v3.2"]["notes"][0] in cli("models").stdout
+    assert listed["deepseek-v4-pro"]["notes"][0] in cli("models").stdout
     (path := tmp_path / "m.json").write_text(json.dumps(LLAMA | {"num_kv_shared_layers": 4, "kv_bits": 2}))
     groups = json.loads(cli("models m.json --json").stdout)["groups"]
     assert [(own["layers"], own["cache"]) for own in groups] == [([0, 1], "its own"), ([2, 3, 4, 5], "layer 1's")]

@@ -105,7 +105,7 @@ def _extent(figures: Figures, move: Move, covered: Rectangle) -> tuple[float, in
     """A move's bytes and DRAM pages."""
     top, bottom, left, right = covered
     rows, columns = (move.rows, move.columns) if move.padded else (bottom - top, right - left)
-    size = rows * row_bytes(columns, move.bits, move.blocked, move.extra)
+    size = rows * row_bytes(columns, move.bits, move.block, move.scale, move.extra)
     return float(size), page_count(rows, columns, figures.page_rows, figures.page_columns)
 
 

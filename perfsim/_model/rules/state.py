@@ -286,7 +286,8 @@ class Move:
     """Its table's runs end here. It has none if they also begin here."""
     page: int
     bits: int
-    blocked: int
+    block: int
+    scale: int
     extra: int
     by_columns: int
     max_open: int

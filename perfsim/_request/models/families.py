@@ -18,6 +18,8 @@ class Family:
     causal: bool = True
     scale: float | None = None
     """The softmax scale, whatever the keys say."""
+    sinks: bool = False
+    """Each query head has a learned logit in its softmax."""
     attentions: int = 1
     """Attention layers in each of `num_layers`."""
     mixed: bool = False

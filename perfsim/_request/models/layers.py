@@ -34,6 +34,8 @@ class Cache(NamedTuple):
     elements: int
     window: int | None = None
     ratio: int = 1
+    parts: int = 1
+    """The keys and values in a row, each of which may have a scale of its own."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,13 @@ class Layer:
     indexer: Indexer | None = None
     cache_owner: int | None = None
     """The earlier layer whose K and V it reads, if it keeps none itself."""
+    top_k: int | None = None
+    """The keys that a query attends to, of those that an indexer has scored."""
+    sinks: bool = False
+    chunked: bool = False
+    """Its `window` is a chunk, which begins anew at each multiple."""
     caveat: str = ""
-    """What it has that is timed as something else."""
+    """What it has that is timed as something else, by any kernel."""
 
     @property
     def row(self) -> int:
@@ -67,9 +74,24 @@ class Layer:
     @property
     def caches(self) -> list[Cache]:
         """All that it keeps."""
-        own = [Cache(self.row, self.window), *([Cache(self.row, ratio=self.pool.ratio)] if self.pool else [])]
+        parts = 1 if self.latent else self.heads_kv * (1 if self.v_in_k else 2)
+        own = [
+            Cache(self.row, self.window, 1, parts),
+            *([Cache(self.row, None, self.pool.ratio, parts)] if self.pool else []),
+        ]
         index = [Cache(self.indexer.width, ratio=self.indexer.ratio)] if self.indexer else []
         return (own if self.cache_owner is None else []) + index
+
+    @property
+    def selects(self) -> int | None:
+        """How many of the scored keys, or of the compressed rows, a query reads."""
+        return self.pool.top_k if self.pool else self.top_k
+
+    @property
+    def features(self) -> list[str]:
+        """The workload fields that it needs, and that a kernel may lack."""
+        has = {"top_k": self.selects, "sinks": self.sinks, "attention_chunk": self.chunked}
+        return [name for name, own in has.items() if own]
 
     @property
     def cached_elements(self) -> float:
@@ -78,7 +100,8 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        span = "full attention" if self.window is None else f"window of {self.window}"
+        span = f"top {self.top_k} keys" if self.top_k else "full attention"
+        span = span if self.window is None else f"{'chunks' if self.chunked else 'window'} of {self.window}"
         return f"{span}, and a row for every {self.pool.ratio} tokens" if self.pool else span
 
 
@@ -102,13 +125,15 @@ class Model:
         return [f"Of {self.name}, {what}." for what in self.unmodelled]
 
     def pick(self, number: int | None) -> tuple[int, Layer]:
-        """A layer by its number; by default, the first that sees all keys, or else the first of any."""
+        """A layer by its number; by default, the first that can see all keys, or else the first of any."""
         attending = list(self.attending.items())
         if not attending:
             kinds = " or ".join(map(str, list(dict.fromkeys(self.layers))[:5]))
             raise Refusal(f"{self.name} has no softmax attention that can be read: its layers have {kinds}.")
         if number is None:
-            return next((entry for entry in attending if entry[1].window is None), attending[0])
+            return min(
+                attending, key=lambda entry: (entry[1].window is not None, not (entry[1].pool and entry[1].pool.top_k))
+            )
         if not 0 <= number < len(self.layers):
             raise InputError(f"{self.name} has layers 0 to {len(self.layers) - 1}, and no layer {number}. Pick one.")
         if isinstance(layer := self.layers[number], str):

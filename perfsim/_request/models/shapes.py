@@ -16,7 +16,8 @@ def read_layer(keys: Keys, family: Family, kind: str) -> Layer:
     heads = keys.needed("num_attention_heads", most=MAX_HEADS)
     layer = _latent(keys, heads) if keys.optional("kv_lora_rank", 0, MAX_WIDTH) else _grouped(keys, family, heads)
     layer = replace(layer, scale=family.scale or layer.scale, softcap=keys.number("attn_logit_softcapping") or None)
-    return _SPANS[kind](keys, layer)
+    sinks = keys.flag(f"add_{'swa' if kind == kinds.SLIDING else 'full'}_attention_sink_bias", family.sinks)
+    return _SPANS[kind](keys, replace(layer, sinks=sinks))
 
 
 def _latent(keys: Keys, heads: int) -> Layer:
@@ -73,22 +74,21 @@ def _sliding(keys: Keys, layer: Layer) -> Layer:
 
 def _chunked(keys: Keys, layer: Layer) -> Layer:
     size = keys.needed("attention_chunk_size", most=MAX_LENGTH)
-    caveat = (
-        f"chunked attention (attention_chunk_size {size}), which is taken as a sliding window of one chunk: "
-        "an upper bound"
-    )
-    return replace(layer, window=size, caveat=caveat)
+    return replace(layer, window=size, chunked=True)
 
 
 def _indexed(keys: Keys, layer: Layer) -> Layer:
+    indexer = _indexer(keys, 1)
     if blocks := keys.optional("index_topk_blocks"):
         size = keys.needed("index_block_size")
         what = f"block-sparse attention ({keys.spelt('index_topk_blocks')} {blocks}, of {size} keys each)"
     elif top := keys.optional("index_topk"):
-        what = f"sparse attention (top-k: {keys.spelt('index_topk')} {top})"
+        untimed = "sparse attention, whose indexer is not timed" + (_NO_HEADS if indexer else _NO_INDEXER)
+        return replace(
+            layer, top_k=min(top, MAX_LENGTH), indexer=indexer, caveat="" if indexer and indexer.heads else untimed
+        )
     else:
         what = "sparse attention"
-    indexer = _indexer(keys, 1)
     caveat = f"{what}, which is not modelled: an attention kernel times it as dense attention, without the indexer"
     return replace(layer, indexer=indexer, caveat=caveat + ("" if indexer else _NO_INDEXER))
 
@@ -104,9 +104,9 @@ def _compressed(kind: str) -> Callable[[Keys, Layer], Layer]:
         top = keys.needed("index_topk") if kind == kinds.COMPRESSED_SPARSE else None
         indexer = _indexer(keys, ratio) if top else None
         caveat = (
-            f"a compressed cache (compress_ratios: a row for every {ratio} tokens), which an attention kernel times "
-            f"as a sliding window of as many keys as the last query reads: its window and "
-            + (f"{top} of those rows at most, without the indexer" if top else "all those rows")
+            f"a compressed cache (compress_ratios: a row for every {ratio} tokens), whose pooling is not timed. Each "
+            "query is taken to read as many keys as the longest sequence's last: its window and "
+            + (f"{top} of those rows at most" if top else "all those rows")
             + (_NO_INDEXER if top and not indexer else "")
         )
         return replace(_sliding(keys, layer), pool=Pool(ratio, top), indexer=indexer, caveat=caveat)
@@ -114,6 +114,7 @@ def _compressed(kind: str) -> Callable[[Keys, Layer], Layer]:
     return span
 
 
+_NO_HEADS = ", as index_n_heads is not given"
 _NO_INDEXER = "; the indexer's cache is not counted, as index_head_dim is not given"
 _SPANS: dict[str, Callable[[Keys, Layer], Layer]] = {
     kinds.FULL: lambda _, layer: layer,

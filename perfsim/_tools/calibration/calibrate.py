@@ -128,7 +128,8 @@ def fitted_rows(cases: Sequence[Measured], rows: int = SAMPLE_ROWS, seed: int = 
     for suite in dict.fromkeys(case.suite for case in cases):
         own = [index for index, case in enumerate(cases) if case.suite == suite]
         own.sort(key=lambda index: cases[index].time_us or 0)
-        bands, draw = np.array_split(own, min(rows, len(own))), random.Random(seed)
+        edges = np.linspace(0, len(own), min(rows, len(own)) + 1).round().astype(int)
+        bands, draw = np.split(np.array(own), edges[1:-1]), random.Random(seed)
         # The shortest has the most to say of fixed costs, and of a chip that is nearly idle.
         sample = [own[0], *(draw.choice(band.tolist()) for band in bands[1:])]
         chosen |= set(sample if len(own) >= rows + _LEAST_TEST_ROWS else own)

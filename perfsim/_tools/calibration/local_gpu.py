@@ -47,12 +47,12 @@ class LocalGpu:
         def distance(chip: Chip) -> tuple[bool, int, int, bool]:
             major, minor = divmod(int(str(chip.architecture).removeprefix(family)), 10)
             gaps = abs(major - self.card.major), abs(minor - self.card.minor)
-            return chip.name not in self._words, *gaps, chip.sibling is not None
+            return not _words(chip.name) <= self._words, *gaps, chip.sibling is not None
 
         return min(chips, key=distance)
 
     def is_a(self, chip: Chip) -> bool:
-        return chip.name in self._words and not self.differences(chip)
+        return _words(chip.name) <= self._words and not self.differences(chip)
 
     def differences(self, chip: Chip) -> list[str]:
         """How the card differs from a chip, as clauses."""

@@ -15,6 +15,7 @@ from kernels_ref.ir.formats import Array
 from perfsim._folding.budget import DEFAULT
 from perfsim._folding.fold import play_within
 from perfsim._model.call import Conditions, Timed
+from perfsim._model.pricing import POWER, SETUP, STREAMING
 from perfsim._model.recording import Recording
 from perfsim._pipeline import play_fastest, record
 from perfsim._profiles.basis import generations
@@ -30,6 +31,8 @@ from perfsim._tools.workers import pool
 # What a fit can compare with a measurement. The bytes that are written are counted, so no constant moves them.
 QUANTITIES = ("time_us", "dram_read_bytes", "l2_hit_pct")
 _MOST_FILLINGS = 2
+# Below this, more misses do not slow a call.
+_LEAST_DRAM_LOAD = 0.05
 # A row of more steps than this is played again only once its sketch has moved by this share.
 _LONG_STEPS, _FARTHEST_SKETCH = 30_000, 0.15
 
@@ -96,6 +99,7 @@ class _Shard:
     def __init__(self, cases: dict[int, Measured]) -> None:
         self.kept: dict[int, tuple[Recording, Chip, Settings]] = {}
         self.uses: dict[int, Uses] = {}
+        self._counted = {row for row, measured in cases.items() if measured.counters}
         for row, measured in cases.items():
             try:
                 kernel = load_kernel(measured.kernel)
@@ -108,7 +112,7 @@ class _Shard:
             except InputError as error:
                 self.uses[row] = Uses({}, str(error))
                 continue
-            marks = {name: {"power"} for name in generations(call)}
+            marks = {name: {POWER, STREAMING, SETUP} for name in generations(call)}
             for launch, counts in zip(call.launches, call.counts, strict=True):
                 marks[launch.generation] |= {*counts.marks, *(["exposed"] if launch.overlap else [])}
             idle = idle_figures(call, case.settings.cache, case.settings.timing)
@@ -133,8 +137,12 @@ class _Shard:
             knows = nudges and chip.has("warps") and chip.caches
             return Sketch(recording, conditions(own.values), own.timed) if knows else None
 
-        feels_caches = any(path.startswith("caches.") for path in self.uses[row].figures)
-        long = play and not feels_caches and sum(launch.steps for launch in play.timed.launches) > _LONG_STEPS
+        def feels_caches(own: _Play) -> bool:
+            fitted = any(name.startswith("caches.") and name in self.uses[row].figures for _, name, _ in nudges)
+            fetching = _quantities(own.timed, chip)[1] / chip.dram.bandwidth
+            return fitted and (row in self._counted or fetching > _LEAST_DRAM_LOAD * own.timed.seconds)
+
+        long = play and not feels_caches(play) and sum(launch.steps for launch in play.timed.launches) > _LONG_STEPS
         sketch = sketched(play) if play and (long or hasty) else None
         seconds = sketch.move(conditions(values)) if sketch else math.inf
         if not (play and sketch) or (not hasty and abs(seconds / play.timed.seconds - 1) > _FARTHEST_SKETCH):
@@ -143,7 +151,9 @@ class _Shard:
         found = [[1e6 * seconds, *_quantities(play.timed, chip)[1:]]]
         for nudge in nudges:
             of_cache = nudge.name.startswith("caches.")
-            if nudge.name not in self.uses[row].reach(nudge.generation) or (hasty and of_cache):
+            if nudge.name not in self.uses[row].reach(nudge.generation) or (
+                of_cache and (hasty or not feels_caches(play))
+            ):
                 found.append(found[0])
             elif sketch and not of_cache:
                 found.append([1e6 * sketch.nudged(conditions(values.changed(*nudge)), nudge.name), *found[0][1:]])

@@ -7,9 +7,9 @@ that of its memory. The cores' bound is scaled so that a soft maximum of the two
 from typing import NamedTuple
 
 from perfsim._model.call import Conditions, Timed, fixed_costs
-from perfsim._model.estimate import estimate, miss_bandwidth
+from perfsim._model.estimate import dram_rate, estimate, miss_bandwidth
 from perfsim._model.outcome import Played
-from perfsim._model.pricing import EXPOSED, POWER, price
+from perfsim._model.pricing import EXPOSED, POWER, STREAMING, price
 from perfsim._model.recording import LaunchRecording, Recording
 from perfsim._profiles.constants import with_figures
 
@@ -51,9 +51,9 @@ class Sketch:
 
 
 def _acts(name: str, launch: LaunchRecording) -> bool:
-    if name in (EXPOSED, POWER, "clock_droop"):
+    if name in (EXPOSED, POWER, "clock_droop", "clock_lag"):
         return bool(launch.counts.flops)
-    return name in launch.counts.marks or name.split(".")[0] in ("", "dram", "port")
+    return name in launch.counts.marks or name.split(".")[0] in ("", "dram", "port", STREAMING)
 
 
 def _moved(seconds: float, base: _Bounds, new: _Bounds) -> float:
@@ -68,7 +68,7 @@ def _bounds(launch: LaunchRecording, played: Played, conditions: Conditions) -> 
     chip, counts, constants = conditions.chip, launch.counts, conditions.constants.get(launch.launch.generation, {})
     asked, fetched = (sum(reach[level] for reach in played.reads.values()) for level in (0, -1))
     moved = fetched + counts.written.total() * (1 - played.absorbed) + played.written_back
-    streaming = moved / (chip.dram.bandwidth * chip.dram.efficiency)
+    streaming = moved / dram_rate(chip, constants)
     nearest = next(iter(chip.caches.values()))
 
     # The estimate takes every load to come from DRAM, so DRAM is given the figures of the mean load.

@@ -52,6 +52,9 @@ def worth_fitting(fit: Fit) -> list[int]:
     A mark may be hidden behind memory at the start, and show only once other constants have moved.
     """
     felt = np.abs(fit.best.slopes).max(axis=0) >= _LEAST_EFFECT
+    names = [unknown.name for unknown in fit.unknowns]
+    if {"clock_droop", "clock_lag"} <= set(names):  # a lag shows only once there is a droop
+        felt[names.index("clock_lag")] = felt[names.index("clock_droop")]
     figures = [n for n, unknown in enumerate(fit.unknowns) if felt[n] and not unknown.generation]
     if len(set(fit.seen.row.tolist())) < _FEW_ROWS:
         figures = [n for n in figures if fit.unknowns[n].name.startswith(("overheads.", "port."))]

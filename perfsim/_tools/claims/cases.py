@@ -124,7 +124,7 @@ def _inputs(workload: Workload, settings: Mapping[str, Any]) -> Numbers:
     named = dict(settings) | workload.model_dump()
     numbers: Numbers = {name: value for name, value in named.items() if isinstance(value, int | float)}
     numbers |= {"total_seq_q": sum(workload.queries), "total_seq_kv": sum(workload.keys_each)}
-    return numbers | {f"{name}_bytes": FORMATS[named[name]].bytes(1, 16) / 16 for name in ("dtype", "kv_dtype")}
+    return numbers | {f"{name}_bytes": FORMATS[named[name]].bytes(1, 128) / 128 for name in ("dtype", "kv_dtype")}
 
 
 def _worked_out(point: Point, key: str, value: Any) -> Any:
