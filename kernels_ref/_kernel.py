@@ -1,17 +1,19 @@
 """A kernel: a problem, a config and a plan."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from hwspecs.interface import Chip
-from hwspecs.support.errors import InputError, shown, suggestion
+from hwspecs.support.errors import InputError, Refusal, shown, suggestion
 from hwspecs.support.records import Model
 from kernels_ref._frontends.tiles.skeleton import source_of
 from kernels_ref._frontends.tiles.work import Plan
 from kernels_ref._marks import Generation, Mark
+from kernels_ref._vendor import Choice, needs_rebuild
 from kernels_ref.ir.errors import KernelError, blamed
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention
@@ -122,6 +124,12 @@ class Kernel:
     """Those of "top_k", "sinks" and "attention_chunk" that its plan carries out. It refuses the others."""
     takes_if_latent: Collection[str] | None = None
     """The same with a latent cache, if they differ."""
+    compiled: Collection[str] = ()
+    """The config keys that the real kernel has no argument for. A note says that changing one needs a rebuild."""
+    emit: Callable[[Choice], str] | None = None
+    """Writes a config as Python for the real kernel's caller."""
+    partners: Sequence[str] = ()
+    """The kernels that a server runs beside it, for the decodes or the prefills that it does not take."""
 
     def pose(self, workload: WorkloadLike) -> Problem:
         """The problem that a workload sets this kernel."""
@@ -197,4 +205,16 @@ class Kernel:
             raise blamed(error) from error
         if not isinstance(plan, Plan):
             raise KernelError(f"{source_of(self.plan)}: the plan returned {shown(plan)}. Return Plan([Launch(...)]).")
-        return plan
+        notes = self._rebuilds(problem, config, chip, plan)
+        return replace(plan, notes=[*plan.notes, *notes]) if notes else plan
+
+    def _rebuilds(self, problem: Problem, config: Config, chip: Chip, plan: Plan) -> list[str]:
+        given = config.model_dump(exclude_unset=True, exclude_none=True) if self.compiled else {}
+        if not (fixed := [key for key in self.compiled if key in given]):
+            return []
+        plain = self.configure({key: value for key, value in given.items() if key not in fixed})
+        chosen, shipped = config.model_dump() | dict(plan.config), plain.model_dump()
+        with suppress(Refusal):
+            shipped |= self.run_plan(problem, plain, chip).config
+        changed = [key for key in fixed if chosen[key] != shipped[key]]
+        return [needs_rebuild(self.name, changed, chosen, shipped)] if changed else []

@@ -16,11 +16,14 @@ from kernels_ref._calls.registry import (
     portable,
 )
 from kernels_ref._calls.vetting import guarding
+from kernels_ref._frontends.tiles.work import Plan
 from kernels_ref._kernel import Choices, Config, ConfigLike, Kernel
 from kernels_ref._marks import SHARED_MARKS
+from kernels_ref._vendor import Choice, Unragged, Untaken, assignment, rebuild_keys
 
 __all__ = [
-    "SHARED_MARKS", "Call", "Choices", "Config", "ConfigLike", "Inputs", "Kernel", "KernelLike", "compute",
-    "declared_generation", "declared_mark", "execute", "fingerprint", "guarding", "imports_of", "is_built_in", "judge",
-    "kernel_names", "load_kernel", "portable", "prepare", "with_inputs", "write_arrays",
+    "SHARED_MARKS", "Call", "Choice", "Choices", "Config", "ConfigLike", "Inputs", "Kernel", "KernelLike", "Plan",
+    "Unragged", "Untaken", "assignment", "compute", "declared_generation", "declared_mark", "execute", "fingerprint",
+    "guarding", "imports_of", "is_built_in", "judge", "kernel_names", "load_kernel", "portable", "prepare",
+    "rebuild_keys", "with_inputs", "write_arrays",
 ]  # fmt: skip

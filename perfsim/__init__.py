@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from perfsim._pipeline import simulate
     from perfsim._profiles.profile import Profile
     from perfsim._request.models.catalog import model_names
+    from perfsim._results.emit import emit
     from perfsim._results.result import Result, load_results
     from perfsim._tools.calibration.calibrate import calibrate
     from perfsim._tools.calibration.measure import measure
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from perfsim._tools.explore.rows import Sweep
     from perfsim._tools.explore.sweep import sweep
     from perfsim._tools.explore.tune import tune
+    from perfsim._tools.serving.compare import compare
+    from perfsim._tools.serving.step import step
 
 __all__ = [
     "InputError",
@@ -32,6 +35,8 @@ __all__ = [
     "calibrate",
     "capture",
     "check_claims",
+    "compare",
+    "emit",
     "load_chip",
     "load_results",
     "measure",
@@ -39,6 +44,7 @@ __all__ = [
     "plot",
     "report",
     "simulate",
+    "step",
     "sweep",
     "tune",
     "validate",
@@ -62,6 +68,9 @@ _HOMES = {
     "model_names": "perfsim._request.models.catalog",
     "Result": "perfsim._results.result",
     "load_results": "perfsim._results.result",
+    "compare": "perfsim._tools.serving.compare",
+    "step": "perfsim._tools.serving.step",
+    "emit": "perfsim._results.emit",
     "simulate": "perfsim._pipeline",
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hwspecs.interface import Chip, ChipLike, chip_data, chip_names, load_chip, saved_chip
+from hwspecs.interface import Chip, ChipLike, chip_data, chip_names, load_chip
 from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.files import FilePath, check_writable
 from hwspecs.support.ledger import one_command
@@ -38,7 +38,7 @@ from perfsim._request.totals import whole_model
 from perfsim._results import trace as tracing
 from perfsim._results.assemble import assemble
 from perfsim._results.notes import call_notes, too_large
-from perfsim._results.result import Replay, Result, Trace
+from perfsim._results.result import Replay, Result, Trace, chip_of
 
 if TYPE_CHECKING:
     from kernels_ref.triton_interface import TritonCall
@@ -203,7 +203,7 @@ def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = 
             f"This result of {result.kernel} kept no timeline, and a result never runs a kernel file. "
             "Run it again with --timeline, or timeline=True."
         )
-    chip = load_chip(result.hardware) if replay.chip is None else saved_chip(replay.chip, "the result's chip")
+    chip = chip_of(result)
     call = prepare(kernel or result.kernel, chip, result.workload, replay.config, timing=result.timing)
     # The plan's own choice need not be the one that the result is of.
     call = next((own for own in call.alternatives() if own.config == result.config), call)

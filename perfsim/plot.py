@@ -6,5 +6,6 @@ from perfsim._tools.charts.sweep import sweep
 from perfsim._tools.charts.timeline import timeline
 from perfsim._tools.charts.traffic import traffic
 from perfsim._tools.charts.validation import validation
+from perfsim._tools.charts.winners import winners
 
-__all__ = ["noc", "roofline", "sweep", "timeline", "traffic", "validation"]
+__all__ = ["noc", "roofline", "sweep", "timeline", "traffic", "validation", "winners"]

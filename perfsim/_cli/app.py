@@ -11,7 +11,7 @@ import typer
 from hwspecs.support.errors import InputError
 from hwspecs.support.ledger import one_command
 from kernels_ref.ir.errors import blaming
-from perfsim._cli import accuracy, charts, claims, describe, explore, run, scripts
+from perfsim._cli import accuracy, charts, claims, describe, explore, run, scripts, serving
 from perfsim._cli.output import only_json
 from perfsim._results.display import printable
 from perfsim._tools import interrupts
@@ -61,6 +61,8 @@ def _ending_cleanly(command: Callable[..., None]) -> Callable[..., None]:
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "exec": run.execute,
+    "compare": serving.compare,
+    "step": serving.step,
     "sweep": explore.sweep,
     "tune": explore.tune,
     "triton": scripts.triton,

@@ -9,9 +9,11 @@ from hwspecs.support.files import write_text
 from kernels_ref.interface import guarding, load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Jobs, Json, KernelName, ProfileFile, Sets, Varies
-from perfsim._cli.output import progress_bar, remark, show, show_json
+from perfsim._cli.output import progress_bar, remark, show, show_config, show_json
 from perfsim._results.result import to_json
 from perfsim._tools.tables import parse_settings
+
+NoRebuild = Annotated[bool, Option("--no-rebuild", help="Tune only what the real kernel takes as arguments")]
 
 
 @options.with_workload()
@@ -33,6 +35,8 @@ def sweep(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster")] = None,
     profile: ProfileFile = None,
     exact: Annotated[bool, Option("--exact", help="Play every tile operation")] = False,
+    tune: Annotated[bool, Option("--tune", help="Run each point with its own best config")] = False,
+    no_rebuild: NoRebuild = False,
     json: Json = False,
 ) -> None:
     """Simulate a grid over workload, config and chip fields, kernels and chips."""
@@ -53,6 +57,8 @@ def sweep(
             scheduler=scheduler,
             profile=profile,
             exact=exact,
+            tune=tune,
+            rebuild=not no_rebuild,
             progress=progress,
         )
     refused = [row["error"] for row in rows if row["error_kind"] == "refused"]
@@ -80,6 +86,8 @@ def tune(
         Option(metavar="KEY", help="Also tune a key that changes the numbers, or that the vendor does not ship"),
     ] = None,
     top: Annotated[int, Option(metavar="N", help="How many configs to show")] = 5,
+    no_rebuild: NoRebuild = False,
+    emit: Annotated[bool, Option("--emit", help="Print the best config in the vendor's own terms")] = False,
     chip_sets: ChipSets = None,
     profile: ProfileFile = None,
     jobs: Jobs = None,
@@ -100,6 +108,7 @@ def tune(
             parse_settings(sets or ()),
             vary=options.axes(vary),
             include=[key for keys in include or () for key in keys.split(",")],
+            rebuild=not no_rebuild,
             top=top,
             jobs=jobs,
             profile=profile,
@@ -118,3 +127,5 @@ def tune(
             best.table(),
             f"{best.summary()}\nIn the best: {first.why}",
         )
+    if emit:
+        show_config(best.best, found, json)

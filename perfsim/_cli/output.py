@@ -7,8 +7,10 @@ from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, TextIO
 
+from kernels_ref.interface import Kernel
 from perfsim._results.display import Table, printable
-from perfsim._results.result import to_json
+from perfsim._results.emit import emit
+from perfsim._results.result import Result, to_json
 from perfsim._tools import interrupts
 
 _QUIET_S = 1.0
@@ -38,6 +40,11 @@ def show(*parts: Any) -> None:
 
 def show_json(value: Any) -> None:
     print(to_json(value), file=_json_output.get(sys.stdout))
+
+
+def show_config(result: Result, kernel: Kernel, json: bool) -> None:
+    """What --emit prints. Beside JSON it is a remark."""
+    (remark if json else show)("\n" + emit(result, kernel))
 
 
 @contextmanager

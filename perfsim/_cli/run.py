@@ -11,7 +11,7 @@ from kernels_ref.interface import guarding, is_built_in, load_kernel, write_arra
 from kernels_ref.problems.workload import how_read, parse_lengths
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
-from perfsim._cli.output import progress_bar, remark, show, show_json
+from perfsim._cli.output import progress_bar, remark, show, show_config, show_json
 from perfsim._request.case import read_case
 from perfsim._request.remarks import model_notes
 from perfsim._results import display
@@ -36,6 +36,7 @@ def run(
     trace_cores: Annotated[str | None, Option(metavar="A,B,C", help="The cores to trace")] = None,
     timeline: Annotated[bool, Option("--timeline", help="Keep the timeline in the saved result")] = False,
     out: Annotated[str | None, Option(metavar="FILE.json", help="Save the result, for `plot` and `report`")] = None,
+    emit: Annotated[bool, Option("--emit", help="Print the config in the vendor's own terms")] = False,
     json: Json = False,
 ) -> None:
     """Simulate one call: time, traffic, and what limits it."""
@@ -82,6 +83,8 @@ def run(
             remark(note)
     else:
         show(f"{display.title(result)}\n{result.why}", *display.tables(result))
+    if emit:
+        show_config(result, found, json)
     if result.check and not result.check["passed"]:
         options.fail()
 

@@ -73,7 +73,7 @@ class Case:
         fields, devices = self._undivided(None), self.settings.tp
         if devices == 1 or (self.model and self.form is SELECTION):  # each device makes the whole selection
             return fields
-        whole = self._parsed(fields)
+        whole = self.parsed(fields)
         whole.check()
         if not _divides(devices, whole):
             raise InputError(
@@ -87,30 +87,30 @@ class Case:
         """The values of tp that divide the heads of every layer."""
         if self.form is SELECTION:
             return [self.settings.tp]
-        shapes = [self._parsed(self._undivided(layer)) for layer in set(self.layers.values()) or [None]]
+        shapes = [self.parsed(self._undivided(layer)) for layer in set(self.layers.values()) or [None]]
         return [count for count in range(1, shapes[0].heads_q + 1) if all(_divides(count, own) for own in shapes)]
 
     def stored(self, layer: Layer) -> Layer:
         """A layer as the user's fields leave its caches, on all devices together."""
         if self.form.takes(layer):
-            return self.form.stored(self.adjusted(layer), self._parsed(self._undivided(layer)))
+            return self.form.stored(self.adjusted(layer), self.parsed(self._undivided(layer)))
         return layer
 
     def adjusted(self, layer: Layer) -> Layer:
         """A layer with the user's window, chunk and top_k in place of its own. A window takes the place of chunks."""
         if "window" in self.own:
-            layer = replace(layer, window=self._parsed(self.own).window, chunked=False)
+            layer = replace(layer, window=self.parsed(self.own).window, chunked=False)
         if layer.chunked and "attention_chunk" in self.own:
-            chunk = self._parsed(self.own).attention_chunk
+            chunk = self.parsed(self.own).attention_chunk
             layer = replace(layer, window=chunk, chunked=bool(chunk))
         if layer.selects and "top_k" in self.own:
-            top_k = self._parsed(self.own).top_k
+            top_k = self.parsed(self.own).top_k
             layer = replace(layer, pool=layer.pool._replace(top_k=top_k)) if layer.pool else replace(layer, top_k=top_k)
-        return replace(layer, sinks=self._parsed(self.own).sinks) if "sinks" in self.own else layer
+        return replace(layer, sinks=self.parsed(self.own).sinks) if "sinks" in self.own else layer
 
     def carried(self, layer: Layer) -> list[str]:
         """The features of a layer that the kernel's call has. One that the user asks for stays, to be refused."""
-        lacks = self.kernel.lacks(self._parsed(merge_fields(self.form.fields(layer), self.own)).latent)
+        lacks = self.kernel.lacks(self.parsed(merge_fields(self.form.fields(layer), self.own)).latent)
         taken = [name for name in self.form.features if name not in lacks]
         return [name for name in self.adjusted(layer).features if name in (*taken, *self.own)]
 
@@ -131,12 +131,12 @@ class Case:
             name: getattr(layer, name) for name in ("top_k", "sinks") if name in carried and getattr(layer, name)
         }
         if layer.pool and layer.window and "window" in self.form.fields(layer):
-            rows = max(self._parsed(fields).keys_each) // layer.pool.ratio
+            rows = max(self.parsed(fields).keys_each) // layer.pool.ratio
             keys = layer.window + min(rows, layer.pool.top_k or rows)
             fields |= {"top_k": keys, "window": None} if "top_k" in carried else {"window": keys}
         return fields
 
-    def _parsed(self, fields: Fields) -> Workload:
+    def parsed(self, fields: Fields) -> Workload:
         problem = self.kernel.problem
         return problem.workload_type.parse(
             merge_fields(problem.defaults, self.kernel.defaults, given_fields(fields)), "workload"

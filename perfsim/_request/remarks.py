@@ -20,15 +20,28 @@ def model_notes(case: Case) -> list[str]:
 def unmodelled(case: Case) -> list[str]:
     """What the figures leave out of the model, whether any kernel would or just this one."""
     assert case.model is not None
-    lacking: Counter[str] = Counter()
-    for layer, count in Counter(case.layers.values()).items() if case.form not in (INDEXER, SELECTION) else ():
-        own, carried = case.adjusted(layer), case.carried(layer)
-        lacking.update({_instead(name, own): count for name in own.features if name not in carried})
     who, layers = case.kernel.name + " in the expanded form" * (case.form is EXPANDED), len(case.model.layers)
     return [
-        *(f"{n} of its {layers} layers have {what.format(who)}" for what, n in lacking.items()),
+        *(f"{n} of its {layers} layers have {what.format(who)}" for what, n in lacking(case).items()),
         *case.model.unmodelled,
     ]
+
+
+def lacking(case: Case) -> Counter[str]:
+    """What becomes of each feature that the kernel lacks, and in how many layers."""
+    found: Counter[str] = Counter()
+    for layer, count in Counter(case.layers.values()).items() if case.form not in (INDEXER, SELECTION) else ():
+        own, carried = case.adjusted(layer), case.carried(layer)
+        found.update({_instead(name, own): count for name in own.features if name not in carried})
+    return found
+
+
+def served_form(case: Case) -> str:
+    """The form of MLA in which a server would make this call."""
+    if case.model is None or case.form is not ABSORBED or "latent" in case.own:
+        return case.settings.mla_form
+    layer, w = case.adjusted(case.layer[1]), case.parsed(case.fields())
+    return "expanded" if layer.latent and not layer.top_k and _is_prefill(layer, w) else "absorbed"
 
 
 def _instead(feature: str, layer: Layer) -> str:

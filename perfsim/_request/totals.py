@@ -26,6 +26,7 @@ _COMMON = ("batch", "seq_q", "seq_kv", "dtype", "kv_dtype", "layout", "page_size
 Row = dict[str, Any]
 # Gives the `time_us`, `basis` and `what_if` of a kernel on a workload. With no config, it is the user's own.
 Timer = Callable[[Kernel, WorkloadLike, Row | None], Row]
+_Rows = Callable[[Cache, Workload], int]
 
 
 def whole_model(case: Case, chip: Chip, shown: Workload, timing: Row, time: Timer) -> tuple[dict[str, Any], list[str]]:
@@ -45,8 +46,8 @@ def whole_model(case: Case, chip: Chip, shown: Workload, timing: Row, time: Time
 
     format_of = cache(partial(_format, case, shown))
 
-    def size(devices: int) -> int:
-        each = (count * _layer_bytes(layer, shown, devices, format_of) for layer, count in stored.items())
+    def size(devices: int, rows: _Rows = _rows) -> int:
+        each = (count * _layer_bytes(layer, shown, devices, format_of, rows) for layer, count in stored.items())
         return model.causal * sum(each)
 
     notes = [*refusals, *model_notes(case), *remarks(case, shown)]
@@ -69,6 +70,7 @@ def whole_model(case: Case, chip: Chip, shown: Workload, timing: Row, time: Time
         "layer_us": sum(row["time_us"] for row in shown_stages) if shown_stages else None,
         "total_us": None if refusals else total,
         "kv_cache_bytes": size(case.settings.tp),
+        "shared_cache_bytes": size(case.settings.tp, _shared_rows),
         "not_modelled": unmodelled(case),
     }
     return totals, notes
@@ -109,12 +111,12 @@ class _Stages:
         return {"name": name, "kernel": kernel.name} | self._known[key]
 
 
-def _layer_bytes(layer: Layer, w: Workload, devices: int, format_of: Callable[[Cache], Format]) -> int:
+def _layer_bytes(layer: Layer, w: Workload, devices: int, format_of: Callable[[Cache], Format], rows: _Rows) -> int:
     """On one device. Only KV heads are divided: each device keeps a whole latent, and a whole indexer's cache."""
     caches = replace(layer, heads_kv=-(-layer.heads_kv // devices)).caches
     each = ((own, format_of(own)) for own in caches)
     return sum(
-        _rows(own, w) * (format.bytes(1, own.elements) + format.row_bytes * (own.parts - 1)) for own, format in each
+        rows(own, w) * (format.bytes(1, own.elements) + format.row_bytes * (own.parts - 1)) for own, format in each
     )
 
 
@@ -128,13 +130,18 @@ def _format(case: Case, shown: Workload, kept: Cache) -> Format:
 
 def _rows(kept: Cache, w: Workload) -> int:
     """Over all sequences. A shared prefix is stored once."""
-    own = shared = 0
-    prefix = w.shared_prefix // kept.ratio
-    for keys, count in Counter(filter(None, w.keys_each)).items():
-        first = max(0, keys - (kept.window or keys)) // kept.ratio
-        own += count * (keys // kept.ratio - max(first, prefix))
-        shared = max(shared, prefix - first)
-    return own + shared
+    prefix, lengths = w.shared_prefix // kept.ratio, Counter(filter(None, w.keys_each))
+    own = (count * (keys // kept.ratio - max(_first_row(kept, keys), prefix)) for keys, count in lengths.items())
+    return sum(own) + _shared_rows(kept, w)
+
+
+def _shared_rows(kept: Cache, w: Workload) -> int:
+    """Those of the shared prefix that some sequence still sees."""
+    return max([0, *(w.shared_prefix // kept.ratio - _first_row(kept, keys) for keys in set(w.keys_each) if keys)])
+
+
+def _first_row(kept: Cache, keys: int) -> int:
+    return max(0, keys - (kept.window or keys)) // kept.ratio
 
 
 def _too_large(case: Case, chip: Chip, size: Callable[[int], int]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hwspecs.interface import Chip
-from kernels_ref.interface import Call, Kernel
+from kernels_ref.interface import Call, Kernel, rebuild_keys
 from kernels_ref.ir import PARTIAL, Lowered
 from perfsim._model.call import Timed
 from perfsim._model.machine import shared_level
@@ -17,7 +17,7 @@ from perfsim._results.result import WRITE_BACK, Ceilings, NocLoad, Result, Short
 
 def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
     """`settings` are the fields that say how the call was run."""
-    problem, seconds = call.problem, timed.seconds
+    problem, seconds, rebuilt = call.problem, timed.seconds, rebuild_keys(call.plan.notes)
     return Result(
         kernel=call.kernel.name,
         workload=problem.workload.model_dump(mode="json"),
@@ -31,7 +31,7 @@ def assemble(call: Call, timed: Timed, fit: Fitted, **settings: Any) -> Result:
         compulsory_bytes=problem.compulsory_bytes,
         reduction_rounds=call.rounds,
         scratch_bytes=call.scratch_bytes,
-        plan=plain(dict(call.plan.facts)),
+        plan=plain(dict(call.plan.facts)) | ({"rebuild_keys": rebuilt} if rebuilt else {}),
         what_if=call.what_if,
         ceilings=ceilings(call.chip, _peak(call)),
         **played_fields(call, timed, fit, call.kernel),

@@ -8,10 +8,7 @@ from kernels_ref.triton_interface import Trial, TritonCall, triton_version
 from perfsim._model.call import Timed
 from perfsim._profiles.basis import Fitted
 from perfsim._results.assemble import ceilings, plain, played_fields, traffic_rows
-from perfsim._results.result import SECTORS, Replay, Result, Traffic
-
-# Configs within this share of the best are closer than the model can tell apart.
-NEAR_TIE = 0.05
+from perfsim._results.result import NEAR_TIE, SECTORS, Replay, Result, Traffic
 
 
 def assemble_launch(call: TritonCall, timed: Timed, fit: Fitted, replay: Replay, **settings: Any) -> Result:

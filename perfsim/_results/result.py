@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, computed_field, model_validator
 
+from hwspecs.interface import Chip, load_chip, saved_chip
 from hwspecs.support.errors import InputError, shown, unknown
 from hwspecs.support.files import FilePath, check_version, read_document, write_text
 from hwspecs.support.records import Model
@@ -15,6 +16,8 @@ MAX_RESULT_BYTES = 2**28
 WRITE_BACK = "write_back"
 # A level of a Triton launch's traffic: what it requests, rounded out to whole sectors of 32 bytes.
 SECTORS = "sectors"
+# Configs within this share of the best are closer than the model can tell apart.
+NEAR_TIE = 0.05
 
 Bound = Literal["dram", "cache", "noc", "matrix", "vector", "latency", "launch", "occupancy"]
 
@@ -221,6 +224,11 @@ class Result(Model):
             raise unknown(f"level of {self.hardware}", level, self._levels())
         wanted = tensors or {row.tensor for row in self.traffic} - {WRITE_BACK}
         return [row for row in self.traffic if row.level == level and row.tensor in wanted]
+
+
+def chip_of(result: Result) -> Chip:
+    kept = result.replay.chip
+    return load_chip(result.hardware) if kept is None else saved_chip(kept, "the result's chip")
 
 
 def load_results(path: FilePath) -> list[Result]:

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -101,6 +101,22 @@ def each(
                     note_input(file)
                 size = min(2 * size, int(_BATCH_S * len(answers) / max(seconds, 1e-6)) + 1)
                 yield from enumerate(answers, running.pop(future))
+
+
+def in_order(
+    work: Callable[[Job], Answer],
+    tasks: Sequence[Job],
+    jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Answer]:
+    """Every task's answer."""
+    answers = {}
+    with closing(each(work, tasks, jobs)) as finished:
+        for index, answer in finished:
+            answers[index] = answer
+            if progress:
+                progress(len(answers), len(tasks))
+    return [answers[index] for index in range(len(tasks))]
 
 
 def _batch(work: Callable[[Job], Answer], tasks: Sequence[Job]) -> tuple[list[Answer], float, set[Path]]:

@@ -150,5 +150,6 @@ KERNEL = Kernel(
     defaults={"dtype": "bf16"},
     space={"swizzle": [True, False]},
     optional_space={"rounding": ["rtne", "rtna", "rtz"], "tile_q": [64, 128, 256], "tile_kv": [32, 64]},
+    compiled=("swizzle", "tile_q", "tile_kv"),
     generations={"aiter-v3": Generation(("exposed", "item", "step"))},
 )

@@ -242,6 +242,8 @@ KERNEL = Kernel(
     problem=WideOutput,
     space=space,
     optional_space={"pack_gqa": [True, False]},
+    compiled=("tile_q", "tile_kv", "stages", "pack_gqa"),
+    partners=("aiter-v3",),
     generations={"amd-decode": Generation(("exposed", "item", "step"), DECODE)},
     assumed=True,
 )

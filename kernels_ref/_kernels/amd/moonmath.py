@@ -189,5 +189,6 @@ KERNEL = Kernel(
     defaults={"dtype": "bf16"},
     space={"tail_split": [True, False], "swizzle": [True, False], "q_tiles": [2, 3], "v_place": ["l1", "lds"]},
     optional_space={"rounding": ["rtne", "rtna", "rtz"], "waves": [4, 8], "tile_kv": [32, 64]},
+    compiled=("tail_split", "swizzle", "q_tiles", "v_place", "waves", "tile_kv"),
     generations={"moonmath": Generation(("exposed", "item", "step", "power"))},
 )

@@ -367,6 +367,7 @@ KERNEL = Kernel(
         "transpose": Mark("Packing keys for the matrix unit", f"{EACH} elements", 2_000, 100),
         "logits": Mark("Finishing and writing logits", f"{EACH} logits", 60_000, 800),
     },
+    compiled=("tile_q", "tile_kv", "stages", "prefetch"),
     generations={
         "logits-deepgemm": Generation(("exposed", "item", "step", "logits", "power")),
         "logits-sme": Generation(("transpose", "scores")),

@@ -9,6 +9,7 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task
 from kernels_ref._kernel import Choices, Count, Kernel, Switch
+from kernels_ref._kernels.nvidia.arguments import for_fa2
 from kernels_ref._kernels.nvidia.bodies import append_and_attend
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
@@ -226,5 +227,6 @@ KERNEL = Kernel(
     optional_space={"stages": [1, 2], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "splits": "num_splits"},
     marks={"append": Mark("Copying new keys and values inside the kernel", f"{EACH} elements", 1_000, 100)},
+    emit=for_fa2,
     generations={"fa2": Generation(("exposed", "item", "step", "append", "parts", "merge", "token", "written"))},
 )

@@ -11,6 +11,7 @@ from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.tensors import Tensor
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Kernel, Switch
+from kernels_ref._kernels.nvidia.arguments import for_fa3
 from kernels_ref._kernels.nvidia.bodies import leave, reset_counter, walk_and_attend
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
@@ -342,6 +343,7 @@ KERNEL = Kernel(
         "walk": Mark("One more pass of the scheduler over the batch", "cycles", 5_000, 500),
         "vacant": Mark("A thread block that finds no work", "cycles", 3_000, 200),
     },
+    emit=for_fa3,
     generations={
         "fa3": Generation(("exposed", "item", "step", "tile", "gather", "walk", "parts")),
         "fa3-mla": Generation(("exposed", "item", "tile", "walk", "parts", "merge"), ("flashinfer-mla", *DECODE)),

@@ -9,6 +9,7 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import Refusal
 from kernels_ref._frontends.tiles.work import Items, Launch, Plan, Task
 from kernels_ref._kernel import Choices, Kernel, Switch
+from kernels_ref._kernels.nvidia.arguments import for_fa4
 from kernels_ref._kernels.nvidia.common import (
     HALVES,
     StackConfig,
@@ -253,6 +254,7 @@ KERNEL = Kernel(
     optional_space={"stages": [1, 2, 3], "software_exp": [0, 8, 16, 24, 32]},
     vendor_names={"tile_kv": "n_block_size", "splits": "num_splits", "two_cta": "use_2cta_instrs"},
     marks={"boxes": Mark("Fetching rows of K and V in boxes under 128 bytes wide", f"{EACH} elements", 500, 20)},
+    emit=for_fa4,
     generations={
         "fa4": Generation(("exposed", "item", "setup", "boxes", "tile", "merge"), ("trtllm-prefill", *PREFILL))
     },

@@ -11,6 +11,7 @@ from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref._frontends.tiles.work import Launch, Plan, Task, check_item_count
 from kernels_ref._kernel import Choices, Kernel
+from kernels_ref._kernels.nvidia.arguments import for_flashinfer
 from kernels_ref._kernels.nvidia.common import (
     SINCE_AMPERE,
     WARP_ROWS,
@@ -329,6 +330,7 @@ KERNEL = Kernel(
     space=space,
     optional_space={"stages": [1, 2, 3], "pack_gqa": [True, False]},
     vendor_names={"tile_q": "cta_tile_q", "tile_kv": "cta_tile_kv"},
+    emit=for_flashinfer,
     generations={
         "flashinfer": Generation(("exposed", "item", "step", "parts", "merge")),
         "flashinfer-cuda-cores": Generation(borrows=("flashinfer", *DECODE)),

@@ -22,6 +22,7 @@ from kernels_ref._kernels.nvidia.common import (
 from kernels_ref._kernels.nvidia.flashmla_schedule import PAGE, busy, fill_parts, most_pieces, schedule
 from kernels_ref._kernels.nvidia.flashmla_sparse import FlashMla, sparse_plan
 from kernels_ref._kernels.nvidia.notes import departures, fewer_splits
+from kernels_ref._kernels.nvidia.tensor_memory import BLACKWELL
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.padded import PaddedTiling
 from kernels_ref._library.tiling import Tiling, cdiv
@@ -47,7 +48,8 @@ def plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
         shipped["splits"] = most_pieces(fill_parts(_pages(tiling), scheduled.facts["parts"]))
     notes = departures("flashmla", config, tiling, chip, chosen, shipped)
     notes += fewer_splits(config, chosen["splits"], "a piece needs at least one page")
-    return Plan([*append_launches(problem, chip), *scheduled.launches], chosen, scheduled.facts, notes=notes)
+    launches = [*append_launches(problem, chip), *scheduled.launches]
+    return Plan(launches, chosen, scheduled.facts, notes=notes, runs_on=("sm90",))
 
 
 def _tiling(problem: Attention, config: GpuConfig, chip: Chip) -> PaddedTiling:
@@ -116,7 +118,7 @@ KERNEL = Kernel(
     plan,
     GpuConfig,
     home="h100",
-    runs_on=("sm90",),
+    runs_on=("sm90", *BLACKWELL),
     summary="DeepSeek's FlashMLA: absorbed MLA for dense decode, and with top_k for sparse prefill and decode",
     problem=FlashMla,
     takes=("top_k", "sinks"),

@@ -25,12 +25,13 @@ from kernels_ref._kernels.nvidia.common import (
 )
 from kernels_ref._kernels.nvidia.flashmla_schedule import PAGE, busy, most_pieces, schedule
 from kernels_ref._kernels.nvidia.notes import departures, fewer_splits
-from kernels_ref._kernels.nvidia.tensor_memory import BLACKWELL, TensorStyle, has_tensor_memory, tensor_style
+from kernels_ref._kernels.nvidia.tensor_memory import TensorStyle, has_tensor_memory, tensor_style
 from kernels_ref._library.clusters import by_heads, in_cluster, member_of
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.gathering import Gathering, heads_that_fit
 from kernels_ref._library.softmax import Output, Shared, Source, Style
 from kernels_ref._library.tiling import cdiv
+from kernels_ref._vendor import Untaken
 from kernels_ref.problems.attention import Attention, Lengths
 from kernels_ref.problems.problem import refuse_fields
 from kernels_ref.problems.workload import Workload
@@ -114,7 +115,7 @@ def sparse_plan(problem: Attention, config: GpuConfig, chip: Chip) -> Plan:
     notes += [*fewer_splits(config, tiling.max_parts, why), *_limit_notes(problem, chip)]
     facts |= {"sparse_kernel": "decode" if decodes else "prefill", "cluster_size": among}
     launches, generation = [*append_launches(problem, chip), *launches], "flashmla-sparse" + "-decode" * decodes
-    return Plan(launches, chosen, facts, generation, notes=notes, runs_on=("sm90", *BLACKWELL))
+    return Plan(launches, chosen, facts, generation, notes=notes)
 
 
 def _by_token(tiling: Gathering, among: int) -> Launch:
@@ -168,7 +169,7 @@ def _limit_notes(problem: Attention, chip: Chip) -> list[str]:
     w = problem.workload
     prefills, uneven = w.kv_dtype != "fp8", (w.top_k or 0) % _PAIR_KEYS and not has_tensor_memory(chip)
     said = {
-        f"The real sparse kernels take only bf16 queries, not {w.dtype}.": w.dtype != "bf16",
+        Untaken(f"The real sparse kernels take only bf16 queries, not {w.dtype}."): w.dtype != "bf16",
         "A 16-bit cache takes the sparse prefill kernel, which never splits a token's keys. For the decode kernel, set "
         "kv_dtype to fp8.": prefills and max(w.queries) == 1,
         "The real sparse prefill kernel has no pages, so its caller turns them into indices.": prefills and w.page_size,

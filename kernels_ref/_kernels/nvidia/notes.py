@@ -8,6 +8,7 @@ from kernels_ref._kernel import Config
 from kernels_ref._kernels.nvidia.common import GpuConfig
 from kernels_ref._library.idle_keys import idle_keys
 from kernels_ref._library.tiling import Tiling
+from kernels_ref._vendor import needs_rebuild, said
 
 
 def no_effect(config: Config, keys: Collection[str], why: str) -> list[str]:
@@ -39,14 +40,11 @@ def departures(
         changed.remove("pack_gqa")
         notes += no_effect(config, ["pack_gqa"], "each KV head has only one query head")
     if rebuilt := [key for key in changed if getattr(config, key) is not None and key not in settable]:
-        notes.append(
-            f"The real {kernel} needs a rebuild for {_said(chosen, rebuilt)}. "
-            f"As shipped, it runs this call with {_said(shipped, rebuilt)}."
-        )
+        notes.append(needs_rebuild(kernel, rebuilt, chosen, shipped))
     if shrunk := [key for key in changed if key.startswith("tile") and getattr(config, key) is None]:
         notes.append(
-            f"With the real {kernel}'s {_said(shipped, shrunk)}, this call does not fit a core of {chip.name}, "
-            f"so the plan uses {_said(chosen, shrunk)}."
+            f"With the real {kernel}'s {said(shipped, shrunk)}, this call does not fit a core of {chip.name}, "
+            f"so the plan uses {said(chosen, shrunk)}."
         )
     if tiling.style.q_space == "registers":
         notes.append(
@@ -54,8 +52,3 @@ def departures(
             f"{chip.memory_name('scratch')}. The real {kernel} keeps it in shared memory."
         )
     return notes
-
-
-def _said(values: Mapping[str, Any], keys: Collection[str]) -> str:
-    """As they are written after --set."""
-    return " and ".join(f"{key}={str(values[key]).lower()}" for key in keys)

@@ -18,6 +18,7 @@ from kernels_ref._kernels.tenstorrent.bodies import MARKS, TILE, Feed, Head, Rou
 from kernels_ref._kernels.tenstorrent.config import FIDELITIES, VENDOR_NAMES, TensixConfig
 from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes, unreal_cores, unreal_facts
 from kernels_ref._kernels.tenstorrent.pages import PaddedAttention, Padding, TiledPages
+from kernels_ref._kernels.tenstorrent.ttnn import for_decode
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.softmax import Sweep
 from kernels_ref._library.tiling import Tiling, cdiv, round_up
@@ -347,6 +348,8 @@ KERNEL = Kernel(
     optional_space={"fidelity": FIDELITIES},
     vendor_names=VENDOR_NAMES | {"max_cores_per_head": "max_cores_per_head_batch"},
     marks=MARKS,
+    emit=for_decode,
+    partners=("tt-prefill",),
     generations={
         "tt-decode": Generation(
             ("scores", "rescale", "merge", "merged", "step", "item", "copy"),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hwspecs.interface import Chip
 from kernels_ref._kernels.tenstorrent.common import rectangles
 from kernels_ref._kernels.tenstorrent.config import FIDELITIES, TensixConfig
+from kernels_ref._vendor import Untaken
 from kernels_ref.problems.attention import Attention
 
 NOTHING_TO_DO = "No sequence has both a query and a key, so nothing runs and the config has no effect."
@@ -46,7 +47,7 @@ def shared_notes(problem: Attention, config: TensixConfig, chip: Chip, active: i
             yield f"{key} has no effect here: it is not modelled."
     for name in ("softcap", "shared_prefix"):
         if getattr(w, name):
-            yield f"Tenstorrent's kernel is not known to take {name}. This is what it would cost if it did."
+            yield Untaken(f"Tenstorrent's kernel is not known to take {name}. This is what it would cost if it did.")
 
 
 def _grid_notes(config: TensixConfig, chip: Chip, active: int) -> Iterator[str]:

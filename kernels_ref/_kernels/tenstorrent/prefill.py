@@ -18,6 +18,7 @@ from kernels_ref._kernels.tenstorrent.chains import build_chains, chain_teams
 from kernels_ref._kernels.tenstorrent.config import FIDELITIES, VENDOR_NAMES, TensixConfig
 from kernels_ref._kernels.tenstorrent.dealing import Deal, Teams, deal_blocked, deal_pairs, spread, teams
 from kernels_ref._kernels.tenstorrent.notes import NOTHING_TO_DO, shared_notes, unreal_cores, unreal_facts
+from kernels_ref._kernels.tenstorrent.ttnn import for_prefill
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
 from kernels_ref._marks import Generation
@@ -85,7 +86,9 @@ def _notes(problem: Attention, config: PrefillConfig, chip: Chip, sharing: Shari
             "unless the basis lends it that cost."
         )
     if len(problem.sequences) > 1:
-        yield "Tenstorrent's prefill is not known to take sequences of unequal lengths. This is what it would cost."
+        yield Untaken(
+            "Tenstorrent's prefill is not known to take sequences of unequal lengths. This is what it would cost."
+        )
     if w.page_size and w.page_size % TILE:
         yield (
             f"Pages of {w.page_size} keys do not fill tiles of {TILE} rows. They are counted here without padding, so "
@@ -227,6 +230,8 @@ KERNEL = Kernel(
     optional_space={"fidelity": FIDELITIES, "multicast": [False, True]},
     vendor_names=VENDOR_NAMES | {"tile_q": "q_chunk_size"},
     marks=MARKS,
+    emit=for_prefill,
+    partners=("tt-decode",),
     generations={
         "tt-prefill": Generation(
             ("exposed", "scores", "fp32_acc", "rows", "step", "item", "forward"),

@@ -58,5 +58,6 @@ KERNEL = Kernel(
         "binned": Mark("Atomic adds that meet in a bin", f"{EACH} scores", 2_000, 50, vector=True),
         "sift": Mark("Every warp's part in the rounds that sift a bin", "cycles", 30_000, 1_000, vector=True),
     },
+    compiled=("tile_kv", "stages"),
     generations={"top-k": Generation(("item", "binned", "sift", "finish"), ())},
 )

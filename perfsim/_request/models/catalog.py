@@ -18,16 +18,24 @@ def _built_in() -> dict[str, Any]:
     return read_table(Path(__file__).with_name("models.toml"))
 
 
+@cache
+def _built_in_model(name: str) -> Model:
+    return read_model(_built_in()[name], name, name)
+
+
 def model_names() -> list[str]:
     """The names of the built-in models."""
     return list(_built_in())
 
 
+def built_in_name(model: object) -> str | None:
+    return next((name for name in _built_in() if _plain(name) == _plain(str(model).strip())), None)
+
+
 def load_model(model: FilePath) -> Model:
     given = str(model).strip()
-    for name in _built_in():
-        if _plain(name) == _plain(given):
-            return read_model(_built_in()[name], name, name)
+    if name := built_in_name(given):
+        return _built_in_model(name)
     path = Path(given).expanduser()
     if len(given) < 256 and path.is_dir():
         return read_model(read_table(path / "config.json"), path.resolve().name, str(path / "config.json"))

@@ -63,9 +63,21 @@ def remarks(runs: Iterable[Caveats]) -> list[str]:
     kinds: Counter[str] = Counter()
     places = {}
     for text in dict.fromkeys(text for run in runs for text in run.remarks):
-        kinds[kind := re.sub(r"\b\d[\d.,]*", "", text)] += 1
+        kinds[kind := _kind(text)] += 1
         places[text] = kinds[kind], "what-if" not in text, not text.startswith("Warning")
     return sorted(places, key=places.__getitem__)
+
+
+def in_kinds(notes: Iterable[str]) -> list[str]:
+    """The first of each lot of notes that differ only in their figures."""
+    firsts: dict[str, str] = {}
+    for note in notes:
+        firsts.setdefault(_kind(note), note)
+    return list(firsts.values())
+
+
+def _kind(text: str) -> str:
+    return re.sub(r"\b\d[\d.,]*", "", text)
 
 
 class Footnotes:

@@ -14,7 +14,17 @@ from hwspecs.interface import Chip, ChipLike, chip_data, figures, load_chip
 from hwspecs.support.errors import InputError, shown, suggestion
 from hwspecs.support.files import digest_of_files
 from hwspecs.support.ledger import files_read
-from kernels_ref.interface import Config, ConfigLike, Kernel, KernelLike, fingerprint, imports_of, load_kernel, portable
+from kernels_ref.interface import (
+    Config,
+    ConfigLike,
+    Kernel,
+    KernelLike,
+    Plan,
+    fingerprint,
+    imports_of,
+    load_kernel,
+    portable,
+)
 from kernels_ref.ir.formats import format_name
 from kernels_ref.problems.workload import (
     RELATIVE_LENGTHS,
@@ -26,7 +36,7 @@ from kernels_ref.problems.workload import (
 )
 from perfsim._pipeline import simulate
 from perfsim._profiles.profile import Profile
-from perfsim._request.case import Settings
+from perfsim._request.case import Settings, read_case
 from perfsim._request.models.catalog import load_model
 from perfsim._results.result import Result
 
@@ -62,6 +72,12 @@ class Point:
             return str(error)
         return ""
 
+    def plan(self) -> Plan:
+        """Without recording its bodies, which costs far more."""
+        kernel = self.kernel()
+        problem = kernel.pose(read_case(kernel, self.workload).fields())
+        return kernel.run_plan(problem, kernel.configure(self.config), self.chip)
+
     def simulate(self, profile: Profile | str | None, **options: Any) -> Result:
         return simulate(self.kernel(), self.chip, self.workload, self.config, profile=profile, **options)
 
@@ -80,10 +96,10 @@ class Grid:
     ) -> None:
         if not isinstance(vary or {}, Mapping):
             raise InputError(f"vary is {shown(vary)}, but should map keys to values, as in {{'batch': [1, 2]}}.")
-        varied = {str(key).strip(): _values(key, values) for key, values in (vary or {}).items()}
+        varied = {str(key).strip(): listed(key, values) for key, values in (vary or {}).items()}
         varied = {{"hw": "hardware", "chip": "hardware"}.get(key.lower(), key): own for key, own in varied.items()}
-        self.kernels = _named([load_kernel(own) for own in varied.pop("kernel", None) or _values("kernel", kernel)])
-        chips = varied.pop("hardware", None) or ([] if hardware is None else _values("hardware", hardware))
+        self.kernels = _named([load_kernel(own) for own in varied.pop("kernel", None) or listed("kernel", kernel)])
+        chips = varied.pop("hardware", None) or ([] if hardware is None else listed("hardware", hardware))
         self.chips = _named([load_chip(own, changes) for own in chips])
         self._homes = {} if chips else {name: load_chip(k.home, changes) for name, k in self.kernels.items()}
         self.workload = given_fields(workload)
@@ -229,7 +245,7 @@ def plain_value(key: str, given: Any) -> Any:
     return text
 
 
-def _values(key: object, given: Any) -> list[Any]:
+def listed(key: object, given: Any) -> list[Any]:
     if isinstance(given, str):
         values: list[Any] = [part.strip() for part in given.split(",") if part.strip()]
     elif isinstance(given, Iterable) and not isinstance(given, Chip | Mapping):

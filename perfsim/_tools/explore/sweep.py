@@ -25,12 +25,14 @@ from perfsim._tools.explore.grid import Grid, Point, Vary
 from perfsim._tools.explore.resuming import BASELINE_COLUMNS, SweepFile
 from perfsim._tools.explore.rows import Sweep, plain
 from perfsim._tools.explore.saved import Row
+from perfsim._tools.explore.tune import tuned_point
 
 _OUTCOME = (
     *("time_us", "tokens_per_s", "tflops", "floor_us", "bound", "error", "basis", "typical_error_pct", "flops"),
     *("flops_issued", "reduction_rounds", "reduction_messages", "cores_active", "work_items", "scratch_bytes"),
     "compulsory_bytes",
 )
+_TUNED = ("tuned", "over_default", "rebuild_keys")
 _CHIPS_TRIED = 200
 
 
@@ -50,6 +52,8 @@ def sweep(
     scheduler: str | None = None,
     profile: ProfileLike = None,
     exact: bool = False,
+    tune: bool = False,
+    rebuild: bool = True,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Sweep:
@@ -58,12 +62,14 @@ def sweep(
     A refused point is a row with its reason under `error`. `baseline` adds `speedup`: the time with those
     values, over the row's. Rows go to `out` as they finish, and a sweep that finds some there resumes.
     `chip_changes` apply to every chip. `settings` are those of `simulate`: `model`, `tp`, `layer`, `mla_form`,
-    `cache` and `timing`.
+    `cache` and `timing`. With `tune`, each point runs with its own best config, and `rebuild` is as for `perfsim.tune`.
     """
+    if not (tune or rebuild):
+        raise InputError("--no-rebuild narrows what the tuner tries, and this sweep does not tune. Add --tune.")
     grid = Grid(kernel, hardware, given_fields(workload) | given_fields(settings), config, vary, chip_changes)
     grid.refuse_set_and_varied()
     _check_fields(grid, grid.workload, grid.config, set(grid.axes))
-    stamp = f"{version('perfsim')} {exact} {load_profile(profile).model_dump_json()}"
+    stamp = f"{version('perfsim')} {exact} {load_profile(profile).model_dump_json()}" + f" tuned {rebuild}" * tune
     stamp = hashlib.sha256(stamp.encode()).hexdigest()[:6]
     points = [grid.point(labels) for labels in grid.labels()]
     reference = grid.changes(baseline or {})
@@ -72,7 +78,7 @@ def sweep(
         _check_chips(group)
     if bases:
         _check_fields(grid, bases[0].workload, bases[0].config, set(grid.axes) - reference.keys())
-    columns, varied = _columns(grid, bool(reference)), " ".join(k for k, own in grid.axes.items() if len(own) > 1)
+    columns, varied = _columns(grid, bool(reference), tune), " ".join(k for k, own in grid.axes.items() if len(own) > 1)
 
     def labelled(point: Point, found: Row) -> Row:
         cells = found | {key: plain(value) for key, value in point.labels.items()}
@@ -86,7 +92,7 @@ def sweep(
     # A baseline that is not on the grid is simulated too, but is not a row.
     needed = [point for pair in zip(points, bases, strict=True) for point in pair] if bases else points
     todo = list({point.identity: point for point in needed if point.identity not in rows}.values())
-    work, check_inputs = partial(_row, sendable(profile), exact), _watching(grid.loose_files)
+    work, check_inputs = partial(_row, sendable(profile), exact, tune, rebuild), _watching(grid.loose_files)
     answers = cluster.each(work, todo, scheduler) if scheduler else _workers.each(work, todo, jobs)
     with closing(answers), file.appending(rows.values()) if file else nullcontext() as append:
         for done, (index, found) in enumerate(answers, 1):
@@ -143,7 +149,7 @@ def _watching(files: Collection[Path]) -> Callable[[], None]:
     return check
 
 
-def _columns(grid: Grid, speedup: bool) -> list[str]:
+def _columns(grid: Grid, speedup: bool, tuned: bool) -> list[str]:
     levels = dict.fromkeys(["requested", *(name for chip in grid.all_chips for name in chip.caches), "dram"])
     levels |= {"noc": None} if any(chip.noc for chip in grid.all_chips) else {}
     traffic = [f"{level}_{part}" for level in levels for part in ("bytes", "read", "write")]
@@ -153,17 +159,24 @@ def _columns(grid: Grid, speedup: bool) -> list[str]:
     model = ["model", "model_total_us", "model_kv_cache_bytes"] if "model" in (*grid.workload, *grid.axes) else []
     inputs = [*grid.workload_fields, "cache", "timing"]
     inputs += [key for kernel in grid.kernels.values() for key in kernel.config.model_fields]
-    first = ["kernel", "hardware", *grid.axes, _OUTCOME[0], *["speedup"] * speedup, *_OUTCOME[1:]]
+    first = ["kernel", "hardware", *grid.axes, _OUTCOME[0], *["speedup"] * speedup, *_TUNED * tuned, *_OUTCOME[1:]]
     last = [*BASELINE_COLUMNS * speedup, *COLUMNS, "error_kind"]
     last += ["config", "peak_tflops", "peak_dram_tb_per_s", "varied", "point", "schema"]
     return list(dict.fromkeys([*first, *model, *traffic, *inputs, *last]))
 
 
-def _row(profile: Profile | str | None, exact: bool, point: Point) -> Row:
-    given = ";".join(f"{key}={str(value).lower()}" for key, value in point.config.items() if value is not None)
-    row: Row = {"hardware": point.base.name, "config": given or None}
+def _settings(config: Mapping[str, Any]) -> str | None:
+    return ";".join(f"{key}={str(value).lower()}" for key, value in config.items() if value is not None) or None
+
+
+def _row(profile: Profile | str | None, exact: bool, tune: bool, rebuild: bool, point: Point) -> Row:
+    row: Row = {"hardware": point.base.name, "config": _settings(point.config)}
     try:
         with guarding(point.kernel()):
+            if tune:
+                point, about = tuned_point(point, profile, rebuild)
+                row |= {"config": _settings(point.config), "tuned": _settings(about["config"])}
+                row |= {"over_default": about["speedup"], "rebuild_keys": " ".join(about["rebuild_keys"]) or None}
             result = point.simulate(profile, exact=exact)
     except InputError as error:
         kind = "kernel" if isinstance(error, KernelError) else "refused"

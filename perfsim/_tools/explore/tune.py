@@ -5,13 +5,24 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from hwspecs.interface import ChipLike
 from hwspecs.support.errors import InputError, Refusal, shown, unknown
-from kernels_ref.interface import Call, Choices, ConfigLike, Kernel, KernelLike, guarding, load_kernel, prepare
+from kernels_ref.interface import (
+    Call,
+    Choices,
+    ConfigLike,
+    Kernel,
+    KernelLike,
+    guarding,
+    load_kernel,
+    prepare,
+    rebuild_keys,
+)
 from kernels_ref.ir.errors import KernelError, source_of
 from kernels_ref.problems.workload import WorkloadLike, given_fields
 from perfsim._folding.budget import DEFAULT, ROUGH, Budget
@@ -19,11 +30,11 @@ from perfsim._pipeline import Progress, play_fastest
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
 from perfsim._request.case import read_case
 from perfsim._results.display import Table, format_settings, format_time, printable
-from perfsim._results.result import Result
+from perfsim._results.result import NEAR_TIE, Result
 from perfsim._tools.explore.caveats import Caveats, Footnotes
 from perfsim._tools.explore.grid import Grid, Point, Vary
 from perfsim._tools.explore.rows import paragraphs
-from perfsim._tools.workers import each
+from perfsim._tools.workers import in_order
 
 MAX_TRIALS = 50_000
 # The rough budget is rarely off by more than this, so anything further behind cannot win.
@@ -58,9 +69,19 @@ class Tuning(list[Result]):
             about = result.tuning or {}
             gain = "" if about["speedup"] is None else f"{about['speedup']:.2f}x"
             vendor = about["vendor_config"] if about["vendor_config"] != about["config"] else {}
-            names = "\n".join(filter(None, (format_settings(about["config"]), format_settings(vendor))))
+            rebuilt = f"needs a rebuild for {', '.join(about['rebuild_keys'])}" * bool(about["rebuild_keys"])
+            names = "\n".join(filter(None, (format_settings(about["config"]), format_settings(vendor), rebuilt)))
             basis, time = footnotes.cell(*_rests_on(result)), format_time(about["time_us"])
-            rows.append([str(about["rank"]), names or "the default", result.bound, basis, time, gain])
+            rows.append(
+                [
+                    f"{about['rank']}{' tie' * about['near_tie']}",
+                    names or "the default",
+                    result.bound,
+                    basis,
+                    time,
+                    gain,
+                ]
+            )
         return Table(rows, ["", "config", "bound by", "basis", "time", "over the default"], 4)
 
     def summary(self) -> str:
@@ -73,6 +94,10 @@ class Tuning(list[Result]):
             if about["default_time_us"] is not None
             else "The default is refused.",
         ]
+        if about["near_tie"]:
+            lines.append(f"A tie is within {NEAR_TIE:.0%} of the best, which is closer than the model can tell apart.")
+        if any((result.tuning or {})["rebuild_keys"] for result in self):
+            lines.append("--no-rebuild tries only what the real kernel takes as arguments.")
         if len(about["times_us"]) > 1:
             lines.append(f"Times are geometric means over {len(about['times_us'])} shapes.")
         return "\n".join([*lines, *(f"{key} has no effect here." for key in about["no_effect"])])
@@ -100,6 +125,7 @@ def tune(
     *,
     vary: Vary | None = None,
     include: Iterable[str] = (),
+    rebuild: bool = True,
     top: int = 5,
     jobs: int | None = None,
     profile: ProfileLike = None,
@@ -110,6 +136,7 @@ def tune(
 
     With workload fields in `vary`, one config must serve all those shapes; a config key there gives the
     values to try. Keys that change the numbers, or that no vendor ships, are tried only if in `include`.
+    Without `rebuild`, only values that the real kernel's caller can set are tried.
     """
     if top < 1:
         raise InputError(f"top is {top}, but should be 1 or more.")
@@ -127,14 +154,12 @@ def tune(
     if (count := math.prod(map(len, space.values())) * len(shapes)) > MAX_TRIALS:
         raise InputError(f"That is {count:,} trials; the limit is {MAX_TRIALS:,}. Fix some keys, or vary fewer shapes.")
     configs = [{}, *(dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()) if space)]
+    if not rebuild:
+        with guarding(found):
+            configs = list({repr(kept): kept for kept in (_as_shipped(shapes, each) for each in configs)}.values())
 
     def attempt(budget: Budget, tried: Sequence[dict[str, Any]], report: Progress | None) -> list[Trial]:
-        trials = {}
-        for index, trial in each(partial(_trial, shapes, sendable(profile), budget), tried, jobs):
-            trials[index] = trial
-            if report:
-                report(len(trials), len(tried))
-        return [trials[index] for index in range(len(tried))]
+        return in_order(partial(_trial, shapes, sendable(profile), budget), tried, jobs, report)
 
     trials = attempt(ROUGH, configs, progress)
     distinct: dict[str, Trial] = {}
@@ -157,7 +182,19 @@ def tune(
         "default_time_us": None if default.refusal else default.score,
     }
     best = sorted(finals, key=lambda trial: trial.score)[:top]
-    return Tuning(_result(found, shapes, profile, space, trial, rank, shared) for rank, trial in enumerate(best, 1))
+    tied = [trial for trial in best if trial.score <= (1 + NEAR_TIE) * best[0].score]
+    return Tuning(
+        _result(found, shapes, profile, space, trial, shared | {"rank": rank, "near_tie": rank <= len(tied) > 1})
+        for rank, trial in enumerate(best, 1)
+    )
+
+
+def tuned_point(point: Point, profile: Profile | str | None, rebuild: bool) -> tuple[Point, dict[str, Any]]:
+    """A point with its best config, and what the tuner says of that. It runs in this process alone."""
+    best = tune(
+        point.kernel(), point.chip, point.workload, point.config, rebuild=rebuild, top=1, jobs=1, profile=profile
+    )[0]
+    return replace(point, config=best.replay.config), best.tuning or {}
 
 
 def _space(kernel: Kernel, shapes: list[Point], include: Iterable[str], own: Choices) -> dict[str, list[Any]]:
@@ -175,6 +212,15 @@ def _space(kernel: Kernel, shapes: list[Point], include: Iterable[str], own: Cho
             raise unknown(f"optional key of {kernel.name}", given, kernel.optional_space)
         space[key] = list(kernel.optional_space.get(key) or space[key])
     return space | {key: list(values) for key, values in own.items()}
+
+
+def _as_shipped(shapes: list[Point], config: dict[str, Any]) -> dict[str, Any]:
+    """A config less the keys whose values would need the real kernel rebuilt."""
+    for shape in shapes:
+        with suppress(Refusal):  # its trial says so
+            if rebuilt := config.keys() & rebuild_keys(replace(shape, config=shape.config | config).plan().notes):
+                return _as_shipped(shapes, {key: value for key, value in config.items() if key not in rebuilt})
+    return config
 
 
 def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, config: dict[str, Any]) -> Trial:
@@ -225,7 +271,6 @@ def _result(
     profile: ProfileLike,
     keys: Iterable[str],
     trial: Trial,
-    rank: int,
     shared: dict[str, Any],
 ) -> Result:
     """The full result on the slowest shape, with what the time on each shape rests on."""
@@ -236,9 +281,9 @@ def _result(
     chosen = {key: value for key, value in chosen.items() if value is not None}
     default = shared["default_time_us"]
     about = {
-        "rank": rank,
         "config": chosen,
         "vendor_config": {kernel.vendor_names.get(k, k): v for k, v in chosen.items()},
+        "rebuild_keys": list(dict.fromkeys(key for own in results for key in own.plan.get("rebuild_keys", ()))),
     }
     about |= {
         "time_us": trial.score,
