@@ -193,7 +193,9 @@ def record(call: Call) -> Recording:
     return Recording(call.launches, call.counts, call.chip)
 
 
-def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = tracing.MOST_SPANS) -> Trace:
+def timeline_of(
+    result: Result, kernel: Kernel | None = None, most_spans: int = tracing.MOST_SPANS, most_cores: int | None = None
+) -> Trace:
     """A result's timeline, from playing its call again if it kept none."""
     if result.timeline is not None and kernel is None:
         return result.timeline
@@ -208,7 +210,7 @@ def timeline_of(result: Result, kernel: Kernel | None = None, most_spans: int = 
     # The plan's own choice need not be the one that the result is of.
     call = next((own for own in call.alternatives() if own.config == result.config), call)
     conditions = Conditions(with_figures(chip, replay.figures), replay.constants, result.cache, result.timing)
-    return tracing.trace(record(call), conditions, most_spans=most_spans)
+    return tracing.trace(record(call), conditions, most_spans=most_spans, most_cores=most_cores)
 
 
 def _replay(chip: Chip, fit: Fitted, built_in: bool, config: dict[str, Any]) -> Replay:

@@ -29,7 +29,8 @@ gqa = perfsim.sweep(
 save(plot.traffic(gqa), "traffic")
 
 decode = perfsim.simulate(
-    "tt-decode", workload={"batch": 2, "heads_q": 8, "heads_kv": 1, "seq_kv": "8k"}, config={"tile_kv": 128}
+    "tt-decode", workload={"batch": 1, "heads_q": 8, "heads_kv": 1, "seq_kv": "8k"}, config={"tile_kv": 128}
 )
 save(plot.timeline(decode), "timeline")
+save(plot.timeline(perfsim.simulate("fa3", "h100", {"heads_q": 16, "seq_q": "2k", "causal": True}), cores=8), "overlap")
 save(plot.noc(perfsim.simulate("tt-decode", workload={"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": "8k"})), "noc")

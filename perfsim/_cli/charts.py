@@ -23,7 +23,7 @@ def plot(
     x: Annotated[str | None, Option("--x", metavar="COLUMN", help="sweep: what goes across")] = None,
     y: Annotated[str, Option("--y", metavar="COLUMN", help="sweep: what goes up, or gives the colour")] = "time_us",
     heatmap: Annotated[bool, Option("--heatmap", help="sweep: a heat map of two varied keys")] = False,
-    cores: Annotated[int, Option(metavar="N", min=1, help="timeline: how many cores to draw")] = 16,
+    cores: Annotated[int, Option(metavar="N", min=1, help="timeline: the most cores to draw")] = 16,
     json: Json = False,
 ) -> None:
     """Draw a chart of saved results or sweeps."""

@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from perfsim._model.recording import LaunchRecording
-from perfsim._model.rules.records import as_lists, only
+from perfsim._model.rules.records import as_lists, column, only
 from perfsim._model.rules.state import LOADED, RAN, SENT, Note
 from perfsim._model.run import Process, Run
 
@@ -64,10 +66,11 @@ class Timeline:
         def at(cycle: float) -> float:
             return 1e6 * (run.start + cycle / run.point.clock)
 
+        free: dict[tuple[int, str], float] = {}
         for note in as_lists(run.machine.notes[: only(run.machine.totals, "notes")]):
             if note.kind == SENT and note.what in self.cores:
                 self.hops.append(Hop(note.core, note.what, at(note.start), at(note.end)))
-            for kind, start, end, label in () if note.kind == SENT else _spans(note, run):
+            for kind, start, end, label in () if note.kind == SENT else _spans(note, run, free):
                 if len(self.spans) >= self.most_spans:
                     raise Full
                 if end > start:
@@ -76,7 +79,21 @@ class Timeline:
             raise Full
 
 
-def _spans(note: Note, run: Run) -> Iterator[tuple[str, float, float, str]]:
+def core_ends(run: Run) -> dict[int, float]:
+    """The cycle at which each active core of a finished launch ended its last step, with no need for notes."""
+    m, ring = run.machine, only(run.machine.figures, "ring")
+    number, core, queue, retired = (column(m.seats, name) for name in ("number", "core", "queue", "retired"))
+    last = number * ring + (retired - 1) % ring
+    ready = np.maximum(column(m.seats, "waiting_since"), column(m.pending, "ready")[last])
+    worked = np.maximum(ready, column(m.pipes, "free")[column(m.cores, "units")[core]])
+    stall = column(m.code.instructions, "stall")[column(m.pending, "step")[last]]
+    ends = np.zeros(core.max() + 1)
+    np.maximum.at(ends, core, (worked + stall + run.skipped.cycles[queue]) * (retired > 0))
+    return {own: float(ends[own]) for own in run.recording.cores}
+
+
+def _spans(note: Note, run: Run, free: dict[tuple[int, str], float]) -> Iterator[tuple[str, float, float, str]]:
+    """`free` has the end of the last span of each core's units."""
     launch = run.recording.launch
     if note.kind == LOADED:
         yield "load", note.start, note.end, list(run.recording.buffers)[note.what]
@@ -90,6 +107,10 @@ def _spans(note: Note, run: Run) -> Iterator[tuple[str, float, float, str]]:
     yield "wait", note.start, note.ready, "message" if step.receives else "memory"
     yield "wait", note.ready + 1e-6, start, "another item"
     label = max(price.stages, key=price.stages.__getitem__, default="")
-    for unit, cycles in price.units.items() if total else ():  # each gets its share of the burst, so none overlap
-        yield unit, start, (start := start + price.burst * cycles / total), label
+    # Units start in turn and stay busy for their own cycles, so they overlap where the burst is less than their sum.
+    for unit, cycles in price.units.items() if total else ():
+        begin = max(start, free.get((note.core, unit), 0.0))
+        free[note.core, unit] = begin + cycles
+        yield unit, begin, begin + cycles, label
+        start += price.burst * cycles / total
     yield "stall", note.end, note.end + price.stall, label

@@ -1,6 +1,7 @@
 """What all charts share: colours, plain-text labels, and saving."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
@@ -9,8 +10,9 @@ from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import FilePath, check_writable, writing
@@ -23,6 +25,8 @@ MARKERS = "osD^vPX*<>h"
 GREY = "#BBBBBB"
 SUFFIXES = (".png", ".svg", ".pdf")
 PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1000 else f"{value:g}")
+LONGEST_LABEL = 300
+_LEGEND_LINES = textwrap.TextWrapper(56, break_long_words=False, break_on_hyphens=False)
 _MOST_REMARKS = 12
 _MOST_OWNERS = 3
 _CAPTION_POINTS = 7
@@ -56,7 +60,7 @@ def text(label: object, most: int = 70) -> str:
 def legend(ax: Axes, handles: Sequence[Any] | None = None, title: str | None = None) -> None:
     """A legend beside the axes, where it covers nothing."""
     handles = ax.get_legend_handles_labels()[0] if handles is None else handles
-    ax.legend(
+    drawn = ax.legend(
         handles=handles,
         loc="upper left",
         bbox_to_anchor=(1.01, 1),
@@ -66,6 +70,18 @@ def legend(ax: Axes, handles: Sequence[Any] | None = None, title: str | None = N
         title_fontsize=8,
         alignment="left",
     )
+    for entry in drawn.texts:
+        entry.set_text("\n".join(map(_LEGEND_LINES.fill, entry.get_text().splitlines())))
+
+
+def log_ticks(axis: Axis) -> None:
+    """Plain numbers on a logarithmic axis whose limits are set, as many in a decade as there is room for."""
+    low, high = axis.get_view_interval()
+    decades = math.log10(high / low)
+    steps = (1, 1.5, 2, 3, 5, 7) if decades < 1.5 else (1, 2, 5) if decades < 3.5 else (1, 3) if decades < 6 else (1,)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=20))
+    axis.set_major_formatter(PLAIN_NUMBERS)
+    axis.set_minor_formatter(NullFormatter())
 
 
 def named(name: object, runs: Iterable[Caveats], most: int = 70) -> str:
@@ -91,7 +107,11 @@ def caption(
         lines.append(f"{len(listed) - _MOST_REMARKS:,} more notes are in the saved results or the sweep's file.")
     figure = ax.figure
     width = max(40, int(_LETTERS_AN_INCH * ax.get_position().width * figure.bbox.width / figure.dpi))
-    wrapped = [part for line in (*lines, *more) for part in textwrap.wrap(line, width, max_lines=6, placeholder=" ...")]
+    wrapped = [
+        part
+        for line in (*lines, *more)
+        for part in textwrap.wrap(line, width, subsequent_indent="    ", break_on_hyphens=False)
+    ]
     if isinstance(figure, Figure) and figure.get_gid() == _OURS:
         figure.set_figheight(figure.get_figheight() + 1.25 * _CAPTION_POINTS * len(wrapped) / 72)
     ax.annotate(

@@ -1,9 +1,11 @@
 """One self-contained HTML page of results, sweeps and their charts."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from html import escape
+from itertools import groupby
+from typing import Any, cast
 
 from matplotlib.axes import Axes
 
@@ -15,11 +17,12 @@ from perfsim._results.result import Result
 from perfsim._tools.charts.canvas import picture
 from perfsim._tools.charts.noc import noc
 from perfsim._tools.charts.roofline import roofline
-from perfsim._tools.charts.runs import Sources, gather
+from perfsim._tools.charts.runs import Sources, gather, ran
 from perfsim._tools.charts.sweep import sweep
 from perfsim._tools.charts.timeline import timeline
 from perfsim._tools.charts.traffic import traffic
 from perfsim._tools.explore.rows import Sweep, paragraphs
+from perfsim._tools.explore.saved import Row
 
 _MOST_TIMELINES = 3
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -41,25 +44,27 @@ def report(
 ) -> None:
     """Write a page that needs no other file and runs no script."""
     check_writable(out)
-    entries = gather(results)
-    if not entries:
+    found = list(_sections(results))
+    if not found:
         raise InputError("There is nothing to report. Give results or a sweep.")
+    # Labels go to the runs in the order that they were given.
+    left = iter(labels or ())
+    names = [[next(left, "") if ran(entry) else "" for entry in gather(section)] for section in found]
+    if unused := len(list(left)):
+        raise InputError(f"There are more labels than runs, by {unused}. Give one for each.")
+    single = [(own, name[0]) for own, name in zip(found, names, strict=True) if isinstance(own, Result)]
+    sweeps = [(own, name) for own, name in zip(found, names, strict=True) if isinstance(own, Sweep)]
     parts = [f"<h1>{escape(title)}</h1>"]
-    for number, result in enumerate(entry for entry in entries if isinstance(entry, Result)):
-        parts += [f"<h2>{escape(labels[number])}</h2>"] if labels and number < len(labels) else []
-        parts.append(as_html(result))
+    for number, (result, name) in enumerate(single):
+        parts += [f"<h2>{escape(name)}</h2>"] * bool(name) + [as_html(result)]
         if number < _MOST_TIMELINES:
             parts.append(_chart("timeline", partial(timeline, result)))
             parts += [_chart("NoC load", partial(noc, result))] if result.noc else []
-    if rows := Sweep(entry for entry in entries if isinstance(entry, dict)):
-        parts += [
-            "<h2>Sweep</h2>",
-            _chart("sweep", partial(sweep, rows)),
-            rows.table().html(),
-            paragraphs(rows.summary()),
-        ]
-    parts += ["<h2>Roofline</h2>", _chart("roofline", partial(roofline, entries, labels=labels))]
-    parts += ["<h2>Traffic</h2>", _chart("traffic", partial(traffic, entries, labels=labels))]
+    if single:
+        parts += ["<h2>Roofline and traffic</h2>", *_compared([own for own, _ in single], [name for _, name in single])]
+    for rows, own_names in sweeps:
+        parts += [f"<h2>{escape(_heading(rows))}</h2>", _chart("sweep", partial(sweep, rows))]
+        parts += [rows.table().html(), paragraphs(rows.summary()), *_compared(rows, own_names)]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -67,6 +72,29 @@ def report(
     )
     body = "\n".join(parts)
     write_text(out, f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n')
+
+
+def _sections(sources: Sources) -> Iterator[Result | Sweep]:
+    """Each result and each sweep. Loose rows are one sweep for as long as they have the same varied keys."""
+    several = isinstance(sources, Iterable) and not isinstance(sources, Result | dict | str)
+    members = cast("Iterable[Any]", sources if several else gather(sources))
+    for varied, group in groupby(members, lambda own: str(own.get("varied")) if isinstance(own, dict) else None):
+        if varied is not None:
+            yield Sweep(group)
+        else:
+            for member in group:
+                yield from [member] if isinstance(member, Result) else _sections(member)
+
+
+def _heading(rows: Sweep) -> str:
+    kernels, chips = (", ".join(dict.fromkeys(str(row.get(key)) for row in rows)) for key in ("kernel", "hardware"))
+    keys = ", ".join(key for key in rows.varied if key not in ("kernel", "hardware"))
+    return f"Sweep of {kernels} on {chips}" + f" over {keys}" * bool(keys)
+
+
+def _compared(entries: Sequence[Result | Row], names: list[str]) -> list[str]:
+    labels = list(filter(None, names))
+    return [_chart(draw.__name__, partial(draw, entries, labels=labels)) for draw in (roofline, traffic)]
 
 
 def _chart(name: str, draw: Callable[[], Axes]) -> str:

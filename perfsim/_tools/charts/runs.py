@@ -32,6 +32,7 @@ class Run:
     bytes: dict[str, dict[str, float]]
     compulsory: float
     caveats: Caveats
+    source: Result | Row
 
 
 def load(path: FilePath) -> list[Result] | Sweep:
@@ -57,7 +58,7 @@ def one_result(sources: Sources, chart: str) -> Result:
 
 
 def runs(sources: Sources) -> list[Run]:
-    found = [_of_result(e) if isinstance(e, Result) else _of_row(e) for e in gather(sources) if _ran(e)]
+    found = [_of_result(e) if isinstance(e, Result) else _of_row(e) for e in gather(sources) if ran(e)]
     if not found:
         raise InputError("There is nothing to draw: every run was refused or idle.")
     return found
@@ -85,7 +86,7 @@ def describe(settings: dict[str, Any], keys: Iterable[str]) -> str:
     return ", ".join(("" if key in named else f"{key}=") + format_value(settings.get(key)) for key in keys)
 
 
-def _ran(entry: Result | Row) -> bool:
+def ran(entry: Result | Row) -> bool:
     return bool(entry.time_us if isinstance(entry, Result) else entry.get("time_us"))
 
 
@@ -105,6 +106,7 @@ def _of_result(result: Result) -> Run:
         sizes,
         compulsory,
         Caveats.of_result(result),
+        result,
     )
 
 
@@ -123,5 +125,5 @@ def _of_row(row: Row) -> Run:
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"A row of the sweep has lost a column or a number ({error}). Run the sweep again.") from None
     return Run(
-        settings, numbers[0], numbers[1], numbers[2], {"dram": numbers[3]}, sizes, numbers[4], Caveats.of_row(row)
+        settings, numbers[0], numbers[1], numbers[2], {"dram": numbers[3]}, sizes, numbers[4], Caveats.of_row(row), row
     )

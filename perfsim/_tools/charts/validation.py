@@ -19,7 +19,9 @@ def validation(result: Validation, *, ax: Axes | None = None) -> Axes:
     for number, suite in enumerate(suites):
         own = [p for p in result.predictions if p.case.suite == suite.suite and p.error_pct is not None]
         pairs = np.array([(p.case.time_us, p.predicted_us) for p in own])
-        name = f"{canvas.text(suite.suite, 40)}: {suite.mean_pct:.1f}%" if number < _MOST_NAMED else None
+        name = (
+            f"{canvas.text(suite.suite, canvas.LONGEST_LABEL)}: {suite.mean_pct:.1f}%" if number < _MOST_NAMED else None
+        )
         marker = canvas.MARKERS[number % len(canvas.MARKERS)]
         ax.plot(pairs[:, 0], pairs[:, 1], marker, color=canvas.colour(number), markersize=4, alpha=0.7, label=name)
         times += pairs[pairs > 0].tolist()
@@ -27,6 +29,8 @@ def validation(result: Validation, *, ax: Axes | None = None) -> Axes:
     ax.fill_between(ends, 0.9 * ends, 1.1 * ends, color=canvas.GREY, alpha=0.6, linewidth=0, label="within 10%")
     ax.set(xscale="log", yscale="log", xlim=ends, ylim=ends, title="Predicted against measured")
     ax.set(xlabel="Measured time (us)", ylabel="Predicted time (us)")
+    canvas.log_ticks(ax.xaxis)
+    canvas.log_ticks(ax.yaxis)
     ax.grid(alpha=0.3)
     canvas.legend(ax, title="Suite: mean error")
     canvas.caption(ax, ((p.case.suite, p.caveats) for p in result.predictions if p.error_pct is not None))

@@ -1,6 +1,6 @@
 """A sweep's rows, and how they are shown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -13,8 +13,22 @@ from perfsim._tools.tables import cell_text
 _SHOWN = ("time_us", "speedup", "tflops", "dram_bytes", "bound")
 _ERRORS = ("error", "baseline_error")
 _ROWS_SHOWN = 40
+_MORE_REASONS = 5
 # With traffic, all that a row has of what its run did.
 _EFFECTS = ("time_us", "error", "flops_issued", "work_items", "cores_active", "reduction_messages", "model_total_us")
+
+
+class Reasons:
+    """Why points have no time. A reason is too long for a cell or a mark, so those get its tag, such as E1."""
+
+    def __init__(self, errors: Iterable[str | None]) -> None:
+        self.tags = {error: f"E{number}" for number, error in enumerate(dict.fromkeys(filter(None, errors)), 1)}
+
+    def lines(self, most: int) -> list[str]:
+        """The first reasons, each whole, and a count of the rest."""
+        lines = [f"[{tag}] {error}" for error, tag in self.tags.items()]
+        rest = len(lines) - most
+        return lines[:most] + [f"The sweep's error columns have {rest:,} more reasons."] * (rest > 0)
 
 
 class Sweep(list[Row]):
@@ -51,6 +65,11 @@ class Sweep(list[Row]):
                 idle += [key] * compared
         return idle
 
+    @property
+    def reasons(self) -> Reasons:
+        """Tagged in the order of the rows, so that a table and a chart agree."""
+        return Reasons(row.get(name) for row in self for name in _ERRORS)
+
     def column(self, name: str) -> list[Any]:
         return [row[name] for row in self]
 
@@ -69,22 +88,25 @@ class Sweep(list[Row]):
         return rows
 
     def table(self) -> Table:
-        """The first rows. `summary` has the notes that its basis columns refer to."""
+        """The first rows. `summary` has the notes and reasons that its basis and error columns refer to."""
         shown, footnotes = self[:_ROWS_SHOWN], self._footnotes()
         keys = self.varied or ["kernel", "hardware"]
         cells = {name: [_brief(row.get(name)) for row in shown] for name in (*keys, *self._filled(_SHOWN))}
         for name, prefix in (("basis", ""), ("baseline's basis", "baseline_")):
             if self._filled([f"{prefix}basis"]):
                 cells[name] = [footnotes.cell(Caveats.of_row(row, prefix)) for row in shown]
-        cells |= {name: [_brief(row.get(name)) for row in shown] for name in self._filled(_ERRORS)}
+        tags = self.reasons.tags
+        for name in self._filled(_ERRORS):
+            cells[name] = [f"[{tags[row[name]]}]" if row.get(name) else "" for row in shown]
         rows = [list(row) for row in zip(*cells.values(), strict=True)]
         if len(self) > _ROWS_SHOWN:
             rows.append([f"{len(self) - _ROWS_SHOWN:,} more", *[""] * (len(cells) - 1)])
         return Table(rows, list(cells), len(keys))
 
     def summary(self) -> str:
-        """All that goes with the table: its notes, the keys that had no effect, and any remark on its file."""
-        return "\n".join([*self._footnotes().lines, *self.idle_remarks(), *self.file_remarks])
+        """All that goes with the table: notes, errors, the keys that had no effect, and any remark on its file."""
+        errors = self.reasons.lines(len(Sweep(self[:_ROWS_SHOWN]).reasons.tags) + _MORE_REASONS)
+        return "\n".join([*self._footnotes().lines, *errors, *self.idle_remarks(), *self.file_remarks])
 
     def idle_remarks(self) -> list[str]:
         return [
