@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hwspecs.interface import ChipLike, load_chip
-from hwspecs.support.errors import unknown
+from hwspecs.support.errors import Refusal, unknown
 from kernels_ref._calls.arrays import Inputs
 from kernels_ref._calls.compute import compute, judge, with_inputs
 from kernels_ref._calls.prepare import prepare
@@ -17,6 +17,7 @@ from kernels_ref._calls.registry import KernelLike, load_kernel
 from kernels_ref._kernel import ConfigLike
 from kernels_ref.ir import Array
 from kernels_ref.ir.errors import blaming
+from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.problem import Arrays, Check, native
 from kernels_ref.problems.workload import Workload, WorkloadLike
 
@@ -55,14 +56,20 @@ def execute(
     check: bool = False,
     backend: str = "numpy",
     seed: int = 0,
+    return_lse: bool = False,
 ) -> Execution:
     """Compute a kernel's output, with the tiles that it would use on `hardware` (default: its home chip).
 
-    `inputs` are arrays by name, or an .npz file; without them, they are drawn at random from `seed`.
+    `inputs` are arrays or PyTorch tensors by name, or an .npz or .safetensors file; without them, they are drawn at
+    random from `seed`. For attention, `return_lse` adds each row's log-sum-exp to the outputs, as "lse".
     """
     found = load_kernel(kernel)
     if (backend := backend.strip().lower()) != "numpy" and backend not in found.backends:
         raise unknown(f"backend of {found.name}", backend, ["numpy", *found.backends])
+    if return_lse and not (backend == "numpy" and issubclass(found.problem, Attention)):
+        raise Refusal(
+            f"return_lse takes an attention kernel on the numpy backend, not {found.name} on {backend}. Leave it out."
+        )
     call = prepare(found, hardware, workload, config, inputs=inputs)
     if hardware is None and not config and found.cpu_config and (changes := found.cpu_config(call.problem)):
         call = call.changed(changes, load_chip(_CPU))
@@ -72,9 +79,12 @@ def execute(
     problem, arrays = call.problem, call.arrays or {}
     native(np.zeros(1), problem.out.format)  # so that loading a number type is not timed
     start = time.perf_counter()
-    exact = compute(call)[0] if backend == "numpy" else {"out": found.backends[backend](problem, arrays)}
+    exact = (
+        compute(call, lse=return_lse)[0] if backend == "numpy" else {"out": found.backends[backend](problem, arrays)}
+    )
     seconds = time.perf_counter() - start
-    outputs = {name: native(values, problem.outputs[name].format) for name, values in exact.items()}
+    formats = {name: tensor.format for name, tensor in problem.outputs.items()}
+    outputs = {name: native(values, formats[name]) if name in formats else values for name, values in exact.items()}
     unused = [f"The config does not change the {backend} backend's code."] if config and backend != "numpy" else []
     return Execution(
         kernel=found.name,

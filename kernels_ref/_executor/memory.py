@@ -29,10 +29,10 @@ class Where(NamedTuple):
 
 
 class Memory:
-    """`fill` gives a buffer's contents when it is first used."""
+    """`fill` gives a buffer's contents when it is first used. `notes` has the same addresses, and is never timed."""
 
-    def __init__(self, fill: Callable[[Buffer], Contents]) -> None:
-        self._fill = fill
+    def __init__(self, fill: Callable[[Buffer], Contents], notes: "Memory | None" = None) -> None:
+        self._fill, self.notes = fill, notes
         self._contents: dict[str, Contents] = {}
 
     def __getitem__(self, buffer: Buffer) -> Contents:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.core import Core
+from kernels_ref._frontends.tiles.notes import carry_notes
 from kernels_ref._frontends.tiles.tensors import Tensor, View
 from kernels_ref._frontends.tiles.work import Items, Launch, Task
 from kernels_ref.problems.attention import Attention
@@ -15,8 +16,9 @@ _TOKENS_A_HEAD = 64
 def copy(core: Core, *, pairs: tuple[tuple[View, View], ...]) -> None:
     """Copy each source to its target."""
     tiles = [core.load(source, space="registers") for source, _ in pairs]
-    for tile, (_, target) in zip(tiles, pairs, strict=True):
+    for tile, (source, target) in zip(tiles, pairs, strict=True):
         core.store(target, tile)
+        carry_notes(core, source, target)
 
 
 def copy_tasks(pairs: Sequence[tuple[View, View]], chip: Chip) -> list[Task]:

@@ -1,14 +1,16 @@
 """Online softmax: the running state, and the bodies that every flash-style kernel shares."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from kernels_ref._frontends.tiles.core import Core, Order
+from kernels_ref._frontends.tiles.notes import note_rows
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, View
 from kernels_ref._frontends.tiles.tiles import Tile
-from kernels_ref.ir.formats import FORMATS, Rounding
+from kernels_ref.ir.formats import FORMATS, Array, Rounding
 
 # Finite, so that a row or a split with no keys gives zeros and not NaN.
 LOWEST = -1e38
@@ -61,6 +63,8 @@ class Style:
     """The share of the query tiles' rows that the core's own threads move in and out."""
     accumulators: str = "registers"
     """The memory space of the scores and of the output."""
+    rounds_weights: bool = True
+    """If not, fp8 weights need no headroom."""
 
     @property
     def weight_format(self) -> str:
@@ -69,6 +73,11 @@ class Style:
     @property
     def state_format(self) -> str:
         return "fp64" if self.format == "fp64" else "fp32"
+
+    @property
+    def headroom(self) -> float:
+        """The factor by which weights, and so their sums, are scaled up."""
+        return FP8_HEADROOM if self.format == "fp8" and self.rounds_weights else 1.0
 
     # A kernel that does one of these parts of a step in its own way overrides it.
 
@@ -109,8 +118,8 @@ class Softmax(NamedTuple):
         core.mark("rescale", self.output.size)
         top = core.maximum(self.top, core.row_max(scores) * scale)
         weights = core.exp(scores, scale=scale, minus=top, mode=style.exp_mode)
-        if style.format == "fp8":
-            weights = core.apply(np.multiply, weights, FP8_HEADROOM, instructions=0)  # part of the exponent
+        if style.headroom != 1:
+            weights = core.apply(np.multiply, weights, style.headroom, instructions=0)  # part of the exponent
         decay = core.exp(self.top, minus=top, mode=style.exp_mode)
         total = self.total * decay + core.row_sum(weights)
         weights = core.convert(
@@ -211,16 +220,20 @@ class WithSinks(NamedTuple):
     def rows(self, start: int, count: int, *, tile: int | None = None) -> "WithSinks":
         return WithSinks(self.out.rows(start, count, tile=tile), self.sinks, (self.phase + start) % self.sinks.shape[0])
 
-    def joined(self, core: Core, state: Softmax, style: Style) -> Softmax:
-        """A state with the sinks' weights in its sums. They have no values."""
-        sinks, rows = core.load(self.sinks, space="registers"), state.top.rows
+    def logits(self, core: Core, rows: int) -> Tile:
+        """Each row's sink."""
+        sinks = core.load(self.sinks, space="registers")
         turns = -(-(self.phase + rows) // sinks.rows)
-        logits = core.repeat(sinks.T, turns).reshape(turns * sinks.rows, 1).row_range(self.phase, rows)
-        weights = core.exp(logits, minus=state.top)
-        return state._replace(total=state.total + (weights * FP8_HEADROOM if style.format == "fp8" else weights))
+        return core.repeat(sinks.T, turns).reshape(turns * sinks.rows, 1).row_range(self.phase, rows)
 
 
 Output = View | WithLse | WithSinks
+
+
+def log_sum_exp(top: Array, total: Array, sinks: Array | float = -np.inf, *, headroom: float = 1.0) -> Array:
+    """From a softmax's statistics. A row that saw no key gives -inf, or its sink."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.asarray(np.logaddexp(top + np.log(total.astype(np.float64) / headroom), sinks))
 
 
 def deliver(core: Core, state: Softmax, to: Output | Peer, style: Style) -> None:
@@ -228,9 +241,15 @@ def deliver(core: Core, state: Softmax, to: Output | Peer, style: Style) -> None
     if isinstance(to, Peer):
         state.send(core, to, style)
     elif isinstance(to, WithSinks):
-        deliver(core, to.joined(core, state, style), to.out, style)
+        # Sinks add their weights to the sums, and have no values.
+        sinks = to.logits(core, state.top.rows)
+        weights = core.exp(sinks, minus=state.top)
+        total = state.total + (weights if style.headroom == 1 else weights * style.headroom)
+        deliver(core, state._replace(total=total), to.out, style)
+        # That sum overflows where a sink is far above every score.
+        note_rows(core, to.out, partial(log_sum_exp, headroom=style.headroom), state.top, state.total, sinks)
     elif isinstance(to, WithLse):
-        total = state.total * (1 / FP8_HEADROOM) if style.format == "fp8" else state.total
+        total = state.total if style.headroom == 1 else state.total * (1 / style.headroom)
         core.mark("partial")
         core.store(to.lse, core.maximum(state.top + core.log(total), LOWEST))
         deliver(core, state, to.out, style)
@@ -243,6 +262,7 @@ def deliver(core: Core, state: Softmax, to: Output | Peer, style: Style) -> None
             state.result(core), to.format, rounding=style.rounding, instructions=style.convert_instructions
         )
         core.store(to, output)
+        note_rows(core, to, partial(log_sum_exp, headroom=style.headroom), state.top, state.total)
 
 
 def attend(

@@ -43,6 +43,9 @@ class _Item:
     def store(self, view: View, value: Array) -> None:
         self.memory.store(*self._address(view), value)
 
+    def notes(self) -> "_Item | None":
+        return replace(self, memory=self.memory.notes) if self.memory.notes else None
+
     def send(self, rank: int, values: Sequence[Array]) -> None:
         self.team.send(self.rank, rank, values)
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from kernels_ref._frontends.tiles.core import Core
+from kernels_ref._frontends.tiles.notes import note_rows
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, View
-from kernels_ref._library.softmax import LOWEST, Softmax, Style, deliver
+from kernels_ref._library.softmax import LOWEST, Softmax, Style, deliver, log_sum_exp
 
 
 def three_passes(
@@ -53,5 +54,6 @@ def three_passes(
     if to.shape == output.shape:
         core.mark("finish")
         core.store(to, core.convert(output, to.format))
+        note_rows(core, to, log_sum_exp, top, total)
     else:  # one of several splits, whose sums are merged before they are normalised
         deliver(core, Softmax(top, total, output * total), to, style)

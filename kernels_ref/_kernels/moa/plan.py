@@ -139,7 +139,7 @@ def _fitting_tiles(problem: Attention, config: MoaConfig, chip: Chip) -> _Passes
     w, keys = problem.workload, max(1, problem.k.shape[2])
     pack = w.group if config.pack_gqa else 1
     # The normal form is scalar loops on vector lanes: it has no use for a matrix unit.
-    style = style_for(problem, stages=config.stages, mode="fma", q_space="registers")
+    style = style_for(problem, stages=config.stages, mode="fma", q_space="registers", rounds_weights=False)
     buffers = config.stages * problem.k.bytes(1, max(w.head_dim, w.head_dim_v))
     widths = [n for n in _TILES if n < 2 * keys and 2 * n * buffers <= chip.capacity("scratch")] or [1]
     for tile_q in [config.tile_q] if config.tile_q else sorted({min(pack, n) for n in _TILES}, reverse=True):

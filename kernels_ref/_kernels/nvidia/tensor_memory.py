@@ -10,7 +10,7 @@ from hwspecs.interface import Chip
 from kernels_ref._frontends.tiles.core import Core
 from kernels_ref._frontends.tiles.tiles import Tile
 from kernels_ref._kernels.nvidia.common import gpu_style
-from kernels_ref._library.softmax import FP8_HEADROOM, Softmax, Style
+from kernels_ref._library.softmax import Softmax, Style
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention
 
@@ -52,8 +52,8 @@ class TensorStyle(Style):
         highest = core.row_max(scores, instructions=0 if self.free_maximum else _TWO_AT_ONCE) * scale
         top = core.apply(lambda old, new: np.where(new - old > self.lag * math.log(2), new, old), state.top, highest)
         weights = self._exp(core, core.apply(lambda x, m: x * scale - m, scores, top, instructions=_TWO_AT_ONCE))
-        if self.format == "fp8":
-            weights = core.apply(np.multiply, weights, FP8_HEADROOM, instructions=0)  # part of the exponent
+        if self.headroom != 1:
+            weights = core.apply(np.multiply, weights, self.headroom, instructions=0)  # part of the exponent
         decay = core.exp(state.top, minus=top)
         total = state.total * decay + core.row_sum(weights, instructions=_TWO_AT_ONCE)
         weights = core.convert(weights, self.weight_format)

@@ -3,9 +3,10 @@
 import numpy as np
 
 from kernels_ref._frontends.tiles.core import Core
+from kernels_ref._frontends.tiles.notes import carry_notes, note_rows
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, View
 from kernels_ref._frontends.tiles.tiles import Tile
-from kernels_ref._library.softmax import LOWEST, Style
+from kernels_ref._library.softmax import LOWEST, Style, log_sum_exp
 
 
 def transpose(core: Core, *, source: View, target: View, blocks: Blocks, style: Style) -> None:
@@ -30,8 +31,11 @@ def softmax(core: Core, *, scores: View, blocks: Blocks, mask: Mask | None, styl
     core.mark("item")
     for block in core.loop(blocks):
         logits = _logits(core, scores, block, mask, style)
-        weights = core.exp(logits, minus=core.maximum(core.row_max(logits), LOWEST))
-        core.store(scores[:, block], core.convert(weights * _reciprocal(core, core.row_sum(weights)), scores.format))
+        top = core.maximum(core.row_max(logits), LOWEST)
+        weights = core.exp(logits, minus=top)
+        total = core.row_sum(weights)
+        core.store(scores[:, block], core.convert(weights * _reciprocal(core, total), scores.format))
+        note_rows(core, scores[:, block], log_sum_exp, top, total)
 
 
 def long_softmax(core: Core, *, scores: View, blocks: Blocks, mask: Mask | None, style: Style) -> None:
@@ -47,6 +51,7 @@ def long_softmax(core: Core, *, scores: View, blocks: Blocks, mask: Mask | None,
     for block in core.loop(blocks, stages=style.stages):
         weights = core.exp(_logits(core, scores, block, mask, style), minus=top)
         core.store(scores[:, block], core.convert(weights * share, scores.format))
+        note_rows(core, scores[:, block], log_sum_exp, top, total)
 
 
 def weigh(core: Core, *, scores: View, v: View, out: View, blocks: Blocks, style: Style) -> None:
@@ -56,6 +61,7 @@ def weigh(core: Core, *, scores: View, v: View, out: View, blocks: Blocks, style
     for block in core.loop(blocks, stages=style.stages):
         core.mark("step")
         output = core.matmul(core.load(scores[:, block]), core.load(v[block]), into=output, mode=style.mode)
+        carry_notes(core, scores[:, block], out)
     core.store(out, core.convert(output, out.format))
 
 
