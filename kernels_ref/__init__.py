@@ -18,7 +18,7 @@ from kernels_ref.ir.errors import Deadlock, KernelError
 from kernels_ref.ir.formats import quantize
 from kernels_ref.problems.attention import Attention
 from kernels_ref.problems.logits import contest_workload
-from kernels_ref.problems.problem import Check
+from kernels_ref.problems.problem import Check, Problem
 from kernels_ref.problems.workload import Workload
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "Mask",
     "Peer",
     "Plan",
+    "Problem",
     "Refusal",
     "Softmax",
     "Style",

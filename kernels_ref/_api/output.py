@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kernels_ref._calls.tensors import as_array
 from kernels_ref.ir.formats import Array
 
 
@@ -11,7 +12,7 @@ def like_queries(output: Array, q: ArrayLike, *, widened: bool = False) -> Array
 
     An output that the kernel `widened` is never narrowed again.
     """
-    given = np.asarray(q)
+    given = as_array("q", q)
     if not (given.dtype.kind in "iu" or (widened and given.itemsize < output.itemsize)):
         output = output.astype(given.dtype)
     spare = [(0, theirs - ours) for theirs, ours in zip(given.shape[:3], output.shape, strict=False)]

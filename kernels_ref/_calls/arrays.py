@@ -1,29 +1,24 @@
-"""Users' own arrays: reading and writing .npz files, and turning arrays into a problem."""
+"""Users' own arrays: turning them into a problem, and a problem into a template of them."""
 
-import json
 import math
-import zipfile
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hwspecs.support.errors import InputError, Refusal, shown, suggestion
-from hwspecs.support.files import FilePath, check_version, writing
-from hwspecs.support.ledger import note_input
+from hwspecs.support.files import FilePath
 from hwspecs.support.units import format_bytes
+from kernels_ref._calls.array_files import MAX_ELEMENTS, is_safetensors, read_arrays, write_arrays
 from kernels_ref._calls.narrowing import narrowed
+from kernels_ref._calls.tensors import as_array
 from kernels_ref._kernel import Kernel
-from kernels_ref.ir.formats import FORMATS, Array
 from kernels_ref.problems.attention import Attention
-from kernels_ref.problems.problem import Arrays, Problem
+from kernels_ref.problems.problem import Arrays, Problem, native
 from kernels_ref.problems.workload import FEATURES, Workload, WorkloadLike, given_fields, merge_fields
 
-MAX_ELEMENTS = 2**30
-_MAX_ARRAYS = 64
 _UNSHAPED = (
+    "dtype",
     "kv_dtype",
     "causal",
     "window",
@@ -36,99 +31,30 @@ _UNSHAPED = (
     "top_k",
 )
 
-# NumPy's file format has no name for these types: it keeps their bytes, and they are told apart by size.
-_UNNAMED = {2: FORMATS["bf16"], 1: FORMATS["fp8"]}
-
 Inputs = Mapping[str, Any] | FilePath | None
 
 
-def read_arrays(path: FilePath) -> Arrays:
-    """The arrays of an .npz file. Pickled objects are refused, never loaded."""
-    try:
-        with zipfile.ZipFile(Path(path).expanduser()) as archive:
-            note_input(path)
-            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-            if len(members) > _MAX_ARRAYS:
-                raise InputError(f"{path} holds {len(members):,} arrays; the limit is {_MAX_ARRAYS}. Save fewer.")
-            _check_headers(archive, members, path)
-            arrays = {}
-            for member in members:
-                with archive.open(member) as file:
-                    arrays[member.filename[:-4]] = _typed(np.lib.format.read_array(file, allow_pickle=False))
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
-        raise InputError(f"{path} is not a whole .npz file ({error}). Save it with numpy.savez.") from None
-    return arrays
-
-
-def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], path: FilePath) -> None:
-    elements = 0
-    for member in members:
-        with archive.open(member) as file:
-            old = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-                file
-            )
-        if dtype.hasobject or dtype.itemsize > 8:
-            raise InputError(
-                f"{path}: '{member.filename[:-4]}' holds {dtype}, not plain numbers, and pickle is never loaded. "
-                "Save it as a numeric array."
-            )
-        elements += math.prod(shape)
-        if elements > MAX_ELEMENTS:
-            raise InputError(f"{path} holds more than the limit of {MAX_ELEMENTS:,} elements. Save a smaller batch.")
-        if math.prod(shape) * dtype.itemsize > member.file_size:
-            raise ValueError(f"{member.filename} is cut short")
-
-
-def _typed(array: Array) -> Array:
-    return (
-        array.view(_UNNAMED[array.itemsize].dtype) if array.dtype.kind == "V" and array.itemsize in _UNNAMED else array
-    )
-
-
-def write_arrays(path: FilePath, arrays: Mapping[str, Array], workload: Workload | None = None) -> None:
-    """Write an .npz file, or one array as .npy, whole or not at all. Narrow floats are saved as float32.
-
-    What arrays cannot say of their `workload` goes in the archive's comment, which NumPy ignores.
-    """
-    named: dict[str, Any] = {n: a.astype(np.float32) if _is_narrow(a) else a for n, a in arrays.items()}
-    with writing(path) as draft, draft.open("wb") as file:
-        if Path(path).suffix.lower() == ".npy" and len(named) == 1:
-            np.save(file, next(iter(named.values())), allow_pickle=False)
-            return
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in named.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-            if workload is not None:
-                fields = {name: value for name, value in workload.given().items() if name in _UNSHAPED}
-                fields = {"dtype": workload.dtype} | fields
-                archive.comment = json.dumps({"schema": 1, "workload": fields}).encode()
-
-
-def _saved_fields(path: FilePath) -> dict[str, Any]:
-    with zipfile.ZipFile(Path(path).expanduser()) as archive:
-        comment = archive.comment
-    try:
-        about = json.loads(comment)
-        fields = dict(about["workload"])
-    except (ValueError, KeyError, TypeError, RecursionError):  # no comment, or another program's
-        return {}
-    check_version(about, 1, path)
-    return fields
+def write_inputs(path: FilePath, kernel: Kernel, workload: Workload, arrays: Arrays, asked: Mapping[str, Any]) -> None:
+    """Save a call's inputs, with its types and those of the fields `asked` for that the arrays cannot show."""
+    problem = kernel.pose(workload)
+    own = workload.own_fields()
+    resolved = {name: getattr(workload, name) for name in ("dtype", "kv_dtype", "layout", "latent", *own)}
+    given = workload.parse(resolved | dict(asked)).model_dump(mode="json", exclude_unset=True)
+    shown_by_arrays = problem.infer(arrays, given).keys()
+    kept = {*_UNSHAPED, *(own if issubclass(kernel.problem, Attention) else given) - shown_by_arrays}
+    if is_safetensors(path):
+        formats = {name: spec.format for name, spec in problem.arrays().items()}
+        arrays = {name: a if formats[name] == "int" else native(a, formats[name]) for name, a in arrays.items()}
+    write_arrays(path, arrays, {name: value for name, value in given.items() if name in kept - set(problem.unread)})
 
 
 def pose(
     kernel: Kernel, workload: WorkloadLike, inputs: Mapping[str, Any] | FilePath
 ) -> tuple[Problem, Arrays, tuple[str, ...]]:
     """The problem that a user's arrays set, those arrays rounded to its formats, and notes on what that did."""
-    found = inputs if isinstance(inputs, Mapping) else read_arrays(inputs)
-    arrays = {str(name).strip().lower(): _numeric(name, array) for name, array in found.items() if array is not None}
-    given = ({} if isinstance(inputs, Mapping) else _saved_fields(inputs)) | given_fields(workload)
+    found, saved = (inputs, {}) if isinstance(inputs, Mapping) else read_arrays(inputs)
+    arrays = {str(name).strip().lower(): as_array(name, array) for name, array in found.items() if array is not None}
+    given = saved | given_fields(workload)
     typed = kernel.problem.workload_type.parse(given, "workload").given()
     notes = [] if isinstance(inputs, Mapping) else _drop_features(kernel, given_fields(workload), typed, arrays)
     if "indices" in arrays and (top_k := typed.pop("top_k", None)) not in (None, *arrays["indices"].shape[-1:]):
@@ -148,9 +74,12 @@ def pose(
     specs = problem.arrays()
     for name in arrays.keys() - specs.keys() - problem.outputs.keys():
         raise InputError(f"{kernel.name} takes no array called {shown(name)} here. {suggestion(name, specs)}")
-    for name, spec in specs.items():
-        if name in arrays and spec.format == "int" and arrays[name].dtype.kind not in "iu":
-            raise InputError(f"'{name}' holds {arrays[name].dtype}, but should hold whole numbers.")
+    for name in (name for name in specs if name in arrays):
+        whole, dtype = specs[name].format == "int", arrays[name].dtype
+        # A user's problem may take a mask. Elsewhere, booleans in place of indices are a mistake.
+        integers = "iub" if name in problem.declared("input") else "iu"
+        if (whole and dtype.kind not in integers) or (not whole and dtype.kind == "b"):
+            raise InputError(f"'{name}' holds {dtype}, but should hold {'whole' if whole else 'real'} numbers.")
     rounded = {}
     for name in (name for name in arrays if name in specs):
         format = specs[name].format
@@ -186,19 +115,3 @@ def generate(problem: Problem, seed: int) -> Arrays:
             f"{format_bytes(4 * MAX_ELEMENTS)}. Compute a smaller batch or length. Timing alone needs no arrays."
         )
     return problem.generate(seed)
-
-
-def _numeric(name: object, given: Any) -> Array:
-    try:
-        array = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"'{name}' cannot be read as an array ({error}). Pass a NumPy array.") from None
-    if array.dtype.kind not in "fiu" and not _is_narrow(array):
-        raise InputError(f"'{name}' holds {array.dtype}, but should hold real numbers.")
-    return array
-
-
-def _is_narrow(array: Array) -> bool:
-    return any(
-        array.dtype.name == format.numpy_name for format in FORMATS.values() if not hasattr(np, format.numpy_name)
-    )

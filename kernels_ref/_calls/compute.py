@@ -76,6 +76,7 @@ def _compute(call: Call, watch: bool, lse: bool) -> tuple[Arrays, Call]:
             tensors[name], written = (as_tensor(np.asarray(rows), layouts[name], tensor.shape) for rows in arrays)
         _check_written(call, name, wanted[name] & ~written)
     tensors["out"] = problem.output(problem.complete(tensors["out"], call.arrays))
+    tensors |= {name: own.as_array(tensors[name]) for name, own in problem.declared("output").items()}
     if memory.notes:
         tensors["lse"] = _noted(call, memory.notes)
     return tensors, replace(call, placed=placed)

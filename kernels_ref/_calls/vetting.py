@@ -30,14 +30,24 @@ def guarding(kernel: Kernel) -> AbstractContextManager[None]:
 
 def check_problem(kernel: Kernel, problem: Problem) -> None:
     """Ask for the figures that a result will need, while a slip in one can still be traced to its kernel."""
+
+    def where(name: str) -> str:
+        own = getattr(type(problem), name.partition("[")[0], None)
+        found = getattr(own, "fget", None) or getattr(own, "func", own)
+        return source_of(found if callable(found) else kernel.plan)
+
     figures = {name: getattr(problem, name) for name in ("flops", "floor_flops", "tokens")}
-    figures |= {f"compulsory_bytes[{name!r}]": size for name, size in problem.compulsory_bytes.items()}
+    for name, value in (figures | {"compulsory_bytes": problem.compulsory_bytes}).items():
+        if callable(value):
+            raise KernelError(f"{where(name)}: {name} is a method, but should be a property. Put @property above it.")
+    if not isinstance(sizes := problem.compulsory_bytes, Mapping):
+        remedy = "but should be a dict of bytes by tensor."
+        raise KernelError(f"{where('compulsory_bytes')}: compulsory_bytes is {shown(sizes)}, {remedy}")
+    figures |= {f"compulsory_bytes[{name!r}]": size for name, size in sizes.items()}
     for name, value in figures.items():
         counted = name not in ("floor_flops", "tokens")
         if not (isinstance(value, Real) and 0 <= float(value) < math.inf and not (counted and float(value) % 1)):
-            own = getattr(type(problem), name.partition("[")[0], None)
-            where = getattr(own, "fget", None) or getattr(own, "func", kernel.plan)
-            raise KernelError(f"{source_of(where)}: {name} is {shown(value)}, but should be a whole number from 0 up.")
+            raise KernelError(f"{where(name)}: {name} is {shown(value)}, but should be a whole number from 0 up.")
 
 
 def check_plan(kernel: Kernel, plan: Plan) -> Plan:

@@ -1,6 +1,6 @@
 """Softmax attention: MHA, GQA, MQA and absorbed MLA, for decode and prefill."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -33,6 +33,8 @@ class _Listed(Lengths):
 class Attention(Problem):
     """The tensors `q`, `k`, `v` and `out`. With a latent cache, `v` is None: it is inside `k`."""
 
+    reads: ClassVar[Collection[str] | None] = None
+
     _output_types: ClassVar[Mapping[str, str]] = {}
     """By the type of Q, where the output has another."""
 
@@ -40,6 +42,9 @@ class Attention(Problem):
         workload.check()
         refuse_others(workload, FIELDS, "An attention kernel")
         self.scale = workload.scale or workload.head_dim**-0.5
+        # A result's workload spells the default scale out, and may come back here.
+        usual = workload.scale == workload.head_dim**-0.5
+        super().__init__(workload.model_copy(update={"scale": None}) if usual else workload)
         self.workload = workload.model_copy(update={"scale": self.scale})
         w = self._w
         groups: dict[Lengths, list[int]] = {}
@@ -87,7 +92,7 @@ class Attention(Problem):
 
     def stand_ins(self, arrays: Arrays) -> dict[str, tuple[Array, str]]:
         """A model sets these features, and its user may have only Q, K and V."""
-        found = {}
+        found = super().stand_ins(arrays)
         if self.sinks and "sinks" not in arrays:
             found["sinks"] = (
                 np.full(self.sinks.shape[1], -np.inf, "f4"),
@@ -100,6 +105,7 @@ class Attention(Problem):
         return found
 
     def adopt(self, arrays: Arrays) -> None:
+        super().adopt(arrays)
         if self.indices is not None:
             self.picks = selection.given(arrays["indices"][:, : self.q.shape[2]], *self._all_visible())
             each = ((lengths, sequence) for lengths, group in self.sequences.items() for sequence in group)
@@ -157,6 +163,7 @@ class Attention(Problem):
         keys = selection.distinct_keys(self.picks, w.shared_prefix) if w.top_k else own + shared
         sizes = {t.name: t.size for t in (self.q, self.out, *self.new, self.sinks if self.sequences else None) if t}
         sizes |= {"indices": self.indices.bytes(int(self._picked.sum()), 1)} if self.indices else {}
+        sizes |= super().compulsory_bytes
         return sizes | {t.name: t.bytes(w.heads_kv * keys, t.shape[3]) for t in self.cache}
 
     def arrays(self) -> dict[str, ArraySpec]:
@@ -188,7 +195,7 @@ class Attention(Problem):
             specs["block_table"] = ArraySpec((w.batch, max(self._pages())), "int", "[batch, pages a sequence]")
         specs["lengths"] = ArraySpec((w.batch,), "int", "keys of each sequence; optional")
         specs["lengths_q"] = ArraySpec((w.batch,), "int", "query tokens of each sequence; optional")
-        return specs
+        return specs | super().arrays()
 
     @classmethod
     def infer(cls, arrays: Arrays, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -242,8 +249,9 @@ class Attention(Problem):
     def memory(self, arrays: Arrays) -> Arrays:
         w = self._w
         memory = {name: self._canonical(array) if array.ndim == 4 else array for name, array in arrays.items()}
+        memory |= (declared := super().memory(arrays))
         for name, spec in self.arrays().items():
-            if name.startswith("lengths"):
+            if name.startswith("lengths") or name in declared:
                 continue
             if name not in arrays:
                 raise InputError(f"The array '{name}' {spec.meaning} is missing. Add it.")

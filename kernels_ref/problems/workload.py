@@ -162,15 +162,15 @@ class Workload(Model):
         """A copy with some fields changed. Defaults follow the change."""
         return self.parse(merge_fields(self.given(), changes))
 
+    @classmethod
+    def own_fields(cls) -> set[str]:
+        """Those that a subclass declares."""
+        kinds = (kind for kind in cls.__mro__ if issubclass(kind, Workload) and kind is not Workload)
+        return {name for kind in kinds for name in inspect.get_annotations(kind)} & cls.model_fields.keys()
+
     def as_built_in(self) -> Self:
         """Without the features whose names a subclass has declared again, for a meaning of its own."""
-        own = {
-            name
-            for kind in type(self).__mro__
-            if issubclass(kind, Workload) and kind is not Workload
-            for name in inspect.get_annotations(kind)
-        }
-        unset = {name: Workload.model_fields[name].default for name in own.intersection(FEATURES)}
+        unset = {name: Workload.model_fields[name].default for name in self.own_fields().intersection(FEATURES)}
         return self.model_copy(update=unset) if unset else self
 
     @property

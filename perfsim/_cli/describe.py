@@ -10,7 +10,7 @@ from hwspecs.interface import Chip
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import write_text
 from hwspecs.support.units import BANDWIDTH, format_bytes
-from kernels_ref.interface import Kernel, kernel_names, load_kernel
+from kernels_ref.interface import Kernel, guarding, kernel_names, load_kernel
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Json, ProfileFile
 from perfsim._cli.output import remark, show, show_json
@@ -102,7 +102,8 @@ def kernels(
             if json
             else show(Table([list(k.values()) for k in listed], ["kernel", "home chip", ""], 3))
         )
-    about = _describe(load_kernel(name), workload)
+    with guarding(found := load_kernel(name)):
+        about = _describe(found, workload)
     if json:
         return show_json(about)
     keys = [
@@ -115,9 +116,11 @@ def kernels(
         for key, own in about["config"].items()
     ]
     arrays = [[key, str(own["shape"]), own["type"], own["meaning"]] for key, own in about["arrays"].items()]
+    fields = [[key, format_value(own["default"]), own["description"]] for key, own in about["fields"].items()]
     return show(
         f"{about['name']}: {about['summary']} (home chip: {about['home']})",
         Table(keys, ["config key", "default", "vendor's name", "meaning"], 4),
+        *([Table(fields, ["--field", "default", "meaning"], 3)] if fields else []),
         f"Arrays for {describe_workload(about['workload'])}:",
         Table(arrays, ["array", "shape", "type", "meaning"], 4),
     )
@@ -143,11 +146,19 @@ def _describe(kernel: Kernel, workload: dict[str, Any]) -> dict[str, Any]:
     }
     shape = problem.output(np.broadcast_to(np.float32(0), problem.output_shape)).shape
     arrays["out"] = {"shape": list(shape), "type": problem.output_format, "meaning": "the output"}
+    for key, output in problem.declared("output").items():
+        arrays[key] = {"shape": list(output.shape), "type": output.format, "meaning": f"an output, {output.meaning}"}
     for key, tensor in problem.outputs.items():
         arrays.setdefault(key, {"shape": list(tensor.shape), "type": tensor.format, "meaning": "another output"})
+    fields = {
+        key: {"default": own.get("default"), "description": own.get("description", "")}
+        for key, own in problem.workload.model_json_schema()["properties"].items()
+        if key in problem.workload.own_fields()
+    }
     about = {"schema": 1, "name": kernel.name, "summary": kernel.summary, "home": kernel.home, "config": config}
     return about | {
         "workload": problem.workload.model_dump(mode="json"),
+        "fields": fields,
         "arrays": arrays,
         "backends": ["numpy", *kernel.backends],
     }

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from hwspecs.interface import Chip, load_chip
 from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import check_writable
-from kernels_ref.problems.workload import Workload
+from kernels_ref.problems.workload import Workload, field_name
 from perfsim._tools.tables import parse_settings
 
 KernelName = Annotated[str, Argument(metavar="KERNEL", help="A name from `perfsim kernels`, or FILE.py:NAME")]
@@ -32,7 +32,8 @@ ProfileFile = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON")]
 Jobs = Annotated[int | None, Option("--jobs", "-j", metavar="N", help="Processes; default: every core")]
 Inputs = Annotated[
-    str | None, Option("--inputs", metavar="FILE.npz", help="Your own arrays, which also give the shapes")
+    str | None,
+    Option("--inputs", metavar="FILE", help="Your own arrays, .npz or .safetensors, which also give the shapes"),
 ]
 Seed = Annotated[int, Option(metavar="N", help="For what is drawn at random")]
 
@@ -54,6 +55,15 @@ _MEASUREMENT = {
     "cache": "cold (default), or warm: what an equal call left is still cached",
     "timing": "kernel (default); graph or host add the cost of a graph replay or a host call",
 }
+_OwnFields = Annotated[
+    list[str] | None,
+    Option(
+        "--field",
+        metavar="KEY=VALUE",
+        help="Any workload field, such as one that a kernel file adds; repeatable",
+        rich_help_panel="Workload",
+    ),
+]
 Command = Callable[..., None]
 
 
@@ -63,11 +73,16 @@ def with_workload(*, measurement: bool = True) -> Callable[[Command], Command]:
         {"Measurement": _MEASUREMENT} if measurement else {}
     )
     flags = [_flag(name, text, panel) for panel, fields in panels.items() for name, text in fields.items()]
+    by_name = inspect.Parameter("own_fields", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_OwnFields)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(**arguments: Any) -> None:
             given = {flag.name: arguments.pop(flag.name) for flag in flags}
+            for key, value in parse_settings(arguments.pop(by_name.name) or (), "--field").items():
+                if given.get(name := field_name(key)) is not None:
+                    raise InputError(f"{name} is given twice, once by --field. Keep one.")
+                given[name] = value
             command(workload={name: value for name, value in given.items() if value is not None}, **arguments)
 
         own = [
@@ -75,8 +90,8 @@ def with_workload(*, measurement: bool = True) -> Callable[[Command], Command]:
             for p in inspect.signature(command).parameters.values()
             if p.name != "workload"
         ]
-        gathered.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-        gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        gathered.__signature__ = inspect.Signature([*own, *flags, by_name])  # type: ignore[attr-defined]
+        gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags, by_name)}
         return gathered
 
     return decorate

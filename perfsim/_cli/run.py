@@ -7,7 +7,7 @@ from typer import Option
 from hwspecs.support.errors import InputError
 from hwspecs.support.files import check_writable
 from kernels_ref.interface import execute as compute
-from kernels_ref.interface import guarding, is_built_in, load_kernel, write_arrays
+from kernels_ref.interface import guarding, is_built_in, load_kernel, write_arrays, write_inputs
 from kernels_ref.problems.workload import how_read, parse_lengths
 from perfsim._cli import options
 from perfsim._cli.options import ChipSets, Hardware, Inputs, Json, KernelName, ProfileFile, Seed, Sets
@@ -100,9 +100,9 @@ def execute(
     inputs: Inputs = None,
     seed: Seed = 0,
     out: Annotated[
-        str | None, Option(metavar="FILE.npz", help="Save the output, as the array `out`, and any others by name")
+        str | None, Option(metavar="FILE", help="Save `out`, and any other outputs, as .npz or .safetensors")
     ] = None,
-    save_inputs: Annotated[str | None, Option(metavar="FILE.npz", help="Save the inputs, as a template")] = None,
+    save_inputs: Annotated[str | None, Option(metavar="FILE", help="Save the inputs likewise, as a template")] = None,
     backend: Annotated[str, Option(metavar="NAME", help="numpy, or another that the kernel has")] = "numpy",
     json: Json = False,
 ) -> None:
@@ -115,8 +115,8 @@ def execute(
     config = parse_settings(sets or ())
     done = compute(found, fields, config=config, hardware=chip, inputs=inputs, check=check, backend=backend, seed=seed)
     if save_inputs is not None:
-        given = {name: getattr(done.workload, name) for name in ("dtype", "kv_dtype", "layout", "latent")}
-        write_arrays(save_inputs, done.inputs, done.workload.parse(given | fields))
+        with guarding(found):
+            write_inputs(save_inputs, found, done.workload, done.inputs, fields)
     if out is not None:
         write_arrays(out, done.outputs)
     verdict, gflops = done.check and done.check.to_dict(), done.flops / max(done.seconds, 1e-9) / 1e9

@@ -9,7 +9,7 @@ from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.records import Model as Record
 from kernels_ref.interface import Kernel
 from kernels_ref.problems.workload import AnyCase, Whole, Workload, WorkloadLike, given_fields, merge_fields
-from perfsim._request.forms import SELECTION, Fields, Form, form_of
+from perfsim._request.forms import SELECTION, Fields, Form, form_of, takes_models
 from perfsim._request.models.catalog import load_model
 from perfsim._request.models.layers import Layer, Model
 
@@ -151,6 +151,8 @@ def read_case(kernel: Kernel, workload: WorkloadLike, **settings: Any) -> Case:
     parsed = Settings.parse(given | {name: value for name, value in settings.items() if value is not None})
     if parsed.layer is not None and parsed.model is None:
         raise InputError(f"layer {parsed.layer} is given with no model. Name one, or leave the layer out.")
+    if parsed.model is not None and not takes_models(kernel):
+        raise Refusal(f"A model gives the shapes of attention, and {kernel.name} is not that. Use --field for its own.")
     return Case(kernel, parsed, fields, None if parsed.model is None else load_model(parsed.model))
 
 

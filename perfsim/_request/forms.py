@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from kernels_ref.interface import Kernel
 from kernels_ref.problems.attention import Attention
+from kernels_ref.problems.logits import Logits
+from kernels_ref.problems.mla import Mla
 from kernels_ref.problems.top_k import TopK
 from kernels_ref.problems.workload import FEATURES, Workload
 from perfsim._request.models.layers import Latent, Layer
@@ -22,6 +24,11 @@ class Form(NamedTuple):
     """What the layers that it takes have."""
     features: tuple[str, ...] = ()
     """Those that it passes on to a kernel which takes them."""
+
+
+def takes_models(kernel: Kernel) -> bool:
+    """A model's config says nothing of a problem that a user has made up."""
+    return issubclass(kernel.problem, (Attention, Logits, Mla, TopK))
 
 
 def form_of(kernel: Kernel, mla_form: str) -> Form:

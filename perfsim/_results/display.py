@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hwspecs.support.units import format_bytes
+from kernels_ref.problems.workload import Workload
 from perfsim._results.result import WRITE_BACK, Result, Shortcut
 
 if TYPE_CHECKING:
@@ -88,7 +89,8 @@ def describe_workload(workload: Mapping[str, Any]) -> str:
     """The fields that differ from what the others imply."""
     implied = {"head_dim_v": workload["head_dim"], "kv_dtype": workload["dtype"], "layout": "bhsd"}
     implied["scale"] = workload["head_dim"] ** -0.5
-    return format_settings({k: v for k, v in workload.items() if v != implied.get(k) and (v or k.startswith("seq"))})
+    even_at_zero = {"seq_q", "seq_kv", *workload.keys() - Workload.model_fields.keys()}
+    return format_settings({k: v for k, v in workload.items() if v != implied.get(k) and (v or k in even_at_zero)})
 
 
 def describe_check(check: Mapping[str, Any]) -> str:

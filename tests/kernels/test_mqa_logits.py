@@ -8,7 +8,7 @@ from calls import checked_output, operations
 from hwspecs import InputError, Refusal, chip_names, load_chip
 from kernels_ref import execute, ir, load_kernel
 from kernels_ref._api.logits import mqa_logits
-from kernels_ref._calls.arrays import write_arrays
+from kernels_ref._calls.array_files import write_arrays
 from kernels_ref._frontends.tiles.tensors import Blocks
 from kernels_ref.interface import prepare
 from kernels_ref.ir import count
