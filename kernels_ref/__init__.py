@@ -5,6 +5,7 @@ from kernels_ref._api.attention import attention
 from kernels_ref._api.execute import Execution, execute
 from kernels_ref._api.logits import mqa_logits
 from kernels_ref._api.mla import mla
+from kernels_ref._api.sdpa import sdpa
 from kernels_ref._calls.registry import kernel_names, load_kernel
 from kernels_ref._frontends.tiles.core import Core
 from kernels_ref._frontends.tiles.tensors import Blocks, Mask, Peer, Tensor, View
@@ -59,4 +60,5 @@ __all__ = [
     "mla",
     "mqa_logits",
     "quantize",
+    "sdpa",
 ]
