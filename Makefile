@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 .PHONY: demo install test test-slow lint benchmark refit docs
 
 demo: $(VENV)/.installed
-	$(BIN)/perfsim run tt-decode --hw wormhole-n150 --batch 8 --heads-q 8 --heads-kv 1 --seq-kv 8k --kv-dtype bfp8 --check
+	$(BIN)/perfsim compare --model llama-3-70b --tp 4 --batch 64 --seq-kv 8k --page-size 64
 
 install: $(VENV)/.installed
 
@@ -30,9 +30,10 @@ benchmark: $(VENV)/.triton
 refit: $(VENV)/.installed
 	$(BIN)/python benchmarks/refit.py
 
-docs: $(VENV)/.installed
+docs: $(VENV)/.triton
 	$(BIN)/perfsim claims --markdown > docs/claims.md
 	$(BIN)/python docs/images/draw.py
+	$(BIN)/python docs/outputs.py
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -76,6 +76,8 @@ def simulate(
     tp: int | None = None,
     layer: int | None = None,
     mla_form: str | None = None,
+    params: str | float | None = None,
+    weight_dtype: str | None = None,
     cache: str | None = None,
     timing: str | None = None,
     profile: ProfileLike = None,
@@ -96,7 +98,8 @@ def simulate(
     """
     found = load_kernel(kernel)
     chip, constants = load_chip(hardware or found.home), load_profile(profile)
-    case = read_case(found, workload, model=model, tp=tp, layer=layer, mla_form=mla_form, cache=cache, timing=timing)
+    of_model = {"tp": tp, "layer": layer, "mla_form": mla_form, "params": params, "weight_dtype": weight_dtype}
+    case = read_case(found, workload, model=model, cache=cache, timing=timing, **of_model)
     if trace is not None:
         check_writable(trace)
     settings, verdict = case.settings, None

@@ -13,6 +13,9 @@ def save(ax, name):
     pyplot.close(ax.figure)
 
 
+chips, batches = ["h100", "h200", "mi300x", "l40s"], {"batch": [1, 4, 16, 64, 128]}
+save(plot.winners(perfsim.compare("llama-3-8b", {"seq_kv": "8k"}, chips, vary=batches)), "winners")
+
 DECODE = {"batch": 16, "seq_kv": "8k"}
 RUNS = {
     "MHA decode": ("fa3", DECODE | {"model": "llama-2-7b"}),

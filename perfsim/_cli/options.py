@@ -50,6 +50,8 @@ _MODEL = {
     "tp": "Take one of this many devices' share of the heads",
     "layer": "The model's layer, from 0; default: the first that can see all keys",
     "mla_form": "For an MLA model: absorbed (default), as servers decode, or expanded, as they prefill",
+    "params": "The model's parameters, as in 70B; the built-in models know theirs",
+    "weight_dtype": "The type of its weights; default: as a built-in model is released, or bf16",
 }
 _MEASUREMENT = {
     "cache": "cold (default), or warm: what an equal call left is still cached",

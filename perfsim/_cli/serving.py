@@ -21,10 +21,6 @@ def compare(
     workload: dict[str, Any],
     hardware: Annotated[Names, Option("--hw", "--hardware", metavar="A,B", help="Chips; default: all")] = None,
     kernels: Annotated[Names, Option("--kernel", metavar="A,B", help="Kernels; default: the vendors'")] = None,
-    params: Annotated[str | None, Option(metavar="N", help="The model's parameters, as in 70B")] = None,
-    weight_dtype: Annotated[
-        str | None, Option(metavar="NAME", help="The weights' type; default: as the model is released, or bf16")
-    ] = None,
     price: Annotated[Names, Option(metavar="CHIP=DOLLARS", help="What one chip costs an hour; repeatable")] = None,
     vary: Varies = None,
     tune: Annotated[bool, Option("--tune", help="Tune each kernel, as far as that needs no rebuild")] = False,
@@ -50,8 +46,6 @@ def compare(
             workload,
             ",".join(hardware) if hardware else None,
             kernels=",".join(kernels) if kernels else None,
-            params=params,
-            weight_dtype=weight_dtype,
             price=parse_settings(price or (), "--price"),
             vary=options.axes(vary),
             tune=tune,

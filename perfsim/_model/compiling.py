@@ -28,6 +28,11 @@ def worth_compiling(steps: int) -> bool:
     return _asked > PLAIN_STEPS
 
 
+def prefer_compiled() -> None:
+    """For a process that is about to play many calls."""
+    worth_compiling(PLAIN_STEPS)
+
+
 def compiled(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     """A function of rules as machine code, for arguments of the very types of `example`."""
     if function not in _entries:

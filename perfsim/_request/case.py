@@ -12,9 +12,13 @@ from kernels_ref.problems.workload import AnyCase, Whole, Workload, WorkloadLike
 from perfsim._request.forms import SELECTION, Fields, Form, form_of, takes_models
 from perfsim._request.models.catalog import load_model
 from perfsim._request.models.layers import Layer, Model
+from perfsim._request.models.weights import Weights, weights_of
 
 # The fields that a model may set and that "off" takes away again.
 OPTIONAL = ("window", "softcap", "top_k", "attention_chunk")
+
+# The settings that size a model's weights. They change no time.
+WEIGHTS = ("params", "weight_dtype")
 
 
 class Settings(Record):
@@ -26,6 +30,8 @@ class Settings(Record):
     tp: Annotated[Whole, Field(ge=1)] = 1
     layer: Whole | None = None
     mla_form: Annotated[Literal["absorbed", "expanded"], AnyCase] = "absorbed"
+    params: str | float | None = None
+    weight_dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class Case:
     @property
     def form(self) -> Form:
         return form_of(self.kernel, self.settings.mla_form)
+
+    @property
+    def weights(self) -> Weights | None:
+        return weights_of(self.settings.model, self.settings.params, self.settings.weight_dtype)
 
     @property
     def layers(self) -> dict[int, Layer]:
@@ -149,8 +159,9 @@ def read_case(kernel: Kernel, workload: WorkloadLike, **settings: Any) -> Case:
     fields |= {name: None for name in OPTIONAL if str(fields.get(name)).strip().lower() == "off"}
     given = {name: fields.pop(name) for name in Settings.model_fields if name in fields}
     parsed = Settings.parse(given | {name: value for name, value in settings.items() if value is not None})
-    if parsed.layer is not None and parsed.model is None:
-        raise InputError(f"layer {parsed.layer} is given with no model. Name one, or leave the layer out.")
+    for name in ("layer", *WEIGHTS):
+        if (value := getattr(parsed, name)) is not None and parsed.model is None:
+            raise InputError(f"{name} {value} is given with no model. Name one, or leave the {name} out.")
     if parsed.model is not None and not takes_models(kernel):
         raise Refusal(f"A model gives the shapes of attention, and {kernel.name} is not that. Use --field for its own.")
     return Case(kernel, parsed, fields, None if parsed.model is None else load_model(parsed.model))

@@ -71,6 +71,7 @@ def whole_model(case: Case, chip: Chip, shown: Workload, timing: Row, time: Time
         "total_us": None if refusals else total,
         "kv_cache_bytes": size(case.settings.tp),
         "shared_cache_bytes": size(case.settings.tp, _shared_rows),
+        "weights_bytes": -(-weights.bytes // case.settings.tp) if (weights := case.weights) else None,
         "not_modelled": unmodelled(case),
     }
     return totals, notes

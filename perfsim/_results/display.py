@@ -27,7 +27,13 @@ class Table(NamedTuple):
         from rich.text import Text
 
         style = box.SIMPLE_HEAD if self.columns else None
-        shown = table.Table(box=style, show_header=bool(self.columns), show_edge=False, pad_edge=False)
+        shown = table.Table(
+            box=style,
+            show_header=bool(self.columns),
+            show_edge=False,
+            pad_edge=False,
+            collapse_padding=bool(self.columns),
+        )
         for number, name in enumerate(self.columns or ("", "")):
             left = number < self.left or not self.columns
             dim = "dim" if not self.columns and not number else ""
@@ -213,7 +219,7 @@ def _model(model: Mapping[str, Any]) -> str:
     return (
         f"{model['name']}, layer {model['layer']} ({model['layer_kind']}){share}{parts}. All "
         f"{model['attention_layers']} attention layers{total} keep {format_bytes(model['kv_cache_bytes'])} of KV cache"
-    )
+    ) + (f", beside {format_bytes(model['weights_bytes'])} of weights" if model.get("weights_bytes") else "")
 
 
 def as_text(result: Result) -> str:

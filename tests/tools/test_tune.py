@@ -51,3 +51,38 @@ def test_one_config_serves_several_shapes():
 def test_if_nothing_runs_the_reason_is_given():
     with pytest.raises(perfsim.Refusal, match="causal"):
         perfsim.tune("moonmath", workload={"seq_q": 64, "causal": True})
+
+
+def test_ties_and_keys_that_need_a_rebuild_are_marked_and_can_be_left_out(cli):
+    line = "tune fa3 --heads-q 32 --heads-kv 8 --batch 2 --seq-kv 2k"
+    free, shipped = (json.loads(cli(f"{line} --json {more}").stdout) for more in ("", "--no-rebuild"))
+    default = perfsim.simulate("fa3", None, {"heads_q": 32, "heads_kv": 8, "batch": 2, "seq_kv": 2048}).config
+    for found in (*free, *shipped):
+        changed = [key for key in ("tile_q", "tile_kv") if found["config"][key] != default[key]]
+        assert found["tuning"]["rebuild_keys"] == changed
+    assert free[0]["tuning"]["rebuild_keys"] and not any(found["tuning"]["rebuild_keys"] for found in shipped)
+    ties = [found["tuning"]["near_tie"] for found in shipped]
+    assert ties == [found["time_us"] <= 1.05 * shipped[0]["time_us"] for found in shipped] and not all(ties)
+    assert "num_splits" in cli(f"{line} --no-rebuild --emit").stdout.split("# flash_attn")[1]
+
+
+def test_a_search_with_no_effort_to_spare_ends_where_no_one_key_improves(monkeypatch):
+    monkeypatch.setattr("perfsim._tools.explore.tune._EFFORT", 1)
+    workload = {"heads_q": 8, "heads_kv": 2, "seq_kv": 2048}
+    searched, twice = (perfsim.tune("flash", "a100", workload, {"stages": 2}, jobs=jobs) for jobs in (1, 2))
+    whole = perfsim.tune("flash", "a100", workload, {"stages": 2}, exhaustive=True, jobs=1)[0]
+    assert searched[0].tuning["tried"] < whole.tuning["tried"] / 2 and "--exhaustive" in repr(searched)
+    assert whole.time_us <= searched[0].time_us <= 1.02 * whole.time_us
+    assert [own.tuning for own in searched] == [own.tuning for own in twice]
+
+
+@pytest.mark.slow
+def test_a_sweep_can_tune_each_design(cli, tmp_path):
+    line = "sweep tt-decode --heads-q 8 --heads-kv 1 --seq-kv 2k --vary 'dram.bandwidth=144 GB/s,576 GB/s' --out s.csv"
+    assert "tile_kv=" in cli(f"{line} --tune").stdout
+    for row in perfsim.Sweep.load(tmp_path / "s.csv"):
+        chip = perfsim.load_chip("wormhole-n150", {"dram.bandwidth": row["dram.bandwidth"]})
+        best = perfsim.tune("tt-decode", chip, {"heads_q": 8, "heads_kv": 1, "seq_kv": 2048}, jobs=1)[0]
+        assert (row["time_us"], row["over_default"]) == pytest.approx((best.time_us, best.tuning["speedup"]))
+    assert "--overwrite" in cli(line, 2).output
+    assert "Add --tune" in cli(f"{line} --no-rebuild", 2).output

@@ -24,6 +24,7 @@ _TYPES = ("bf16", "fp16", "fp8")
 _WIDTHS = (576, 512)
 _MFMA = 16
 _SIMDS = 4
+_CDNA3 = "gfx942"
 _MOST_POSITIONS = 8
 _SHARING_POSITIONS = 4
 _MOST_ROWS = _MOST_POSITIONS * _MFMA
@@ -100,6 +101,7 @@ def plan(problem: Attention, config: AmdDecodeConfig, chip: Chip) -> Plan:
 
     chosen = _sizes(groups) | {"splits": splits, "cores": cores}
     assumed = [*_other_workload(problem), *_other_sizes(groups, config, chip)]
+    assumed += [f"a build for {chip.architecture}"] * (chip.architecture != _CDNA3)
     if not (set(problem.workload.queries) == {_SHARING_POSITIONS} and splits == chip.cores // problem.workload.batch):
         assumed.append(f"splits={splits}")
     notes = [_assumption(assumed)] if assumed else []
@@ -237,8 +239,8 @@ KERNEL = Kernel(
     plan,
     AmdDecodeConfig,
     home="mi300x",
-    runs_on=("gfx942",),
-    summary="Decode for MI300X: MoonMath's MLA kernels, with GQA and wider MLA assumed",
+    runs_on=(_CDNA3, "gfx950"),
+    summary="Decode for AMD's GPUs: MoonMath's MLA kernels, with GQA and wider MLA assumed",
     problem=WideOutput,
     space=space,
     optional_space={"pack_gqa": [True, False]},

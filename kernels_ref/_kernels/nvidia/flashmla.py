@@ -119,6 +119,7 @@ KERNEL = Kernel(
     GpuConfig,
     home="h100",
     runs_on=("sm90", *BLACKWELL),
+    partners=("fa3", "trtllm-gen"),
     summary="DeepSeek's FlashMLA: absorbed MLA for dense decode, and with top_k for sparse prefill and decode",
     problem=FlashMla,
     takes=("top_k", "sinks"),

@@ -22,6 +22,7 @@ from kernels_ref._kernels.tenstorrent.ttnn import for_prefill
 from kernels_ref._library.copy import append_launches
 from kernels_ref._library.tiling import MAX_TASKS, Tiling, cdiv, round_up
 from kernels_ref._marks import Generation
+from kernels_ref._vendor import Unragged
 from kernels_ref.ir.formats import Array
 from kernels_ref.problems.attention import Attention
 
@@ -86,7 +87,7 @@ def _notes(problem: Attention, config: PrefillConfig, chip: Chip, sharing: Shari
             "unless the basis lends it that cost."
         )
     if len(problem.sequences) > 1:
-        yield Untaken(
+        yield Unragged(
             "Tenstorrent's prefill is not known to take sequences of unequal lengths. This is what it would cost."
         )
     if w.page_size and w.page_size % TILE:

@@ -72,5 +72,5 @@ def enlarged(table: Any, more: int) -> Any:
     if isinstance(table, list):
         return table + as_lists(rows(type(table[0]), more))
     larger = np.zeros(len(table) + more, table.dtype)
-    larger[: len(table)] = table
+    larger[: len(table)].view(np.uint8)[:] = table.view(np.uint8)  # NumPy copies records a field at a time
     return larger

@@ -1,8 +1,9 @@
 """How much memory a model's weights take."""
 
 import re
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import read_table
@@ -16,23 +17,28 @@ _ROW = 4096
 
 
 class Weights(NamedTuple):
-    """`in_bf16` of the `count` parameters stay in that type, whatever the others' is."""
+    """`in_bf16` of the `parameters` stay in that type, whatever the others' is."""
 
-    count: float
+    parameters: float
     dtype: str
     in_bf16: float = 0
 
     @property
     def bytes(self) -> int:
-        return round(2 * self.in_bf16 + (self.count - self.in_bf16) * FORMATS[self.dtype].bytes(1, _ROW) / _ROW)
+        return round(2 * self.in_bf16 + (self.parameters - self.in_bf16) * FORMATS[self.dtype].bytes(1, _ROW) / _ROW)
 
     def __str__(self) -> str:
-        return f"{self.count / 1e9:,.4g} billion parameters{', most' * bool(self.in_bf16)} in {self.dtype}"
+        return f"{self.parameters / 1e9:,.4g} billion parameters{', most' * bool(self.in_bf16)} in {self.dtype}"
+
+
+@cache
+def _built_in() -> dict[str, Any]:
+    return read_table(Path(__file__).with_name("weights.toml"))
 
 
 def weights_of(model: object, params: str | float | None, dtype: str | None) -> Weights | None:
     """What the user gives, and for the rest what is known of a built-in model."""
-    known = read_table(Path(__file__).with_name("weights.toml")).get(built_in_name(model) or "", {})
+    known = _built_in().get(built_in_name(model) or "", {})
     if params is None and not known:
         if dtype is not None:
             raise InputError(f"weight_dtype is {dtype}, but the number of weights is unknown. Give --params too.")

@@ -15,7 +15,7 @@ from hwspecs.support.errors import InputError, shown
 from hwspecs.support.files import FilePath, beside
 from kernels_ref.interface import load_kernel
 from kernels_ref.problems.workload import RELATIVE_LENGTHS, Workload
-from perfsim._request.case import Settings, read_case
+from perfsim._request.case import WEIGHTS, Settings, read_case
 from perfsim._tools.calibration.counters import COUNTERS, HIT_RATE, read_counter
 from perfsim._tools.explore.caveats import COLUMNS
 from perfsim._tools.tables import Row, Sheet, parse_settings, plain_number, read_sheet
@@ -24,7 +24,7 @@ EXAMPLE = Path(__file__).with_name("example.csv")
 PREDICTED = ("predicted_us", "floor_us", "error_pct", "error", *(f"predicted_{name}" for name in COUNTERS))
 RESTS_ON = tuple(f"predicted_{name}" for name in COLUMNS)
 
-_FIELDS = (*Workload.model_fields, *RELATIVE_LENGTHS, *Settings.model_fields)
+_FIELDS = (*Workload.model_fields, *RELATIVE_LENGTHS, *(key for key in Settings.model_fields if key not in WEIGHTS))
 _KNOWN = ("kernel", "hardware", "time_us", *_FIELDS, "config", "suite", *COUNTERS, *PREDICTED, *RESTS_ON)
 _DECIMAL = ("time_us", "scale", "softcap")
 _TEXT = ("dtype", "kv_dtype", "layout", "cache", "timing", "model")

@@ -10,7 +10,7 @@ from perfsim._tools.explore.caveats import Caveats, Footnotes
 from perfsim._tools.explore.saved import Row, file_text, read_saved
 from perfsim._tools.tables import cell_text
 
-_SHOWN = ("time_us", "speedup", "tflops", "dram_bytes", "bound")
+_SHOWN = ("time_us", "speedup", "tuned", "over_default", "rebuild_keys", "tflops", "dram_bytes", "bound")
 _ERRORS = ("error", "baseline_error")
 _ROWS_SHOWN = 40
 _MORE_REASONS = 5
@@ -92,6 +92,8 @@ class Sweep(list[Row]):
         shown, footnotes = self[:_ROWS_SHOWN], self._footnotes()
         keys = self.varied or ["kernel", "hardware"]
         cells = {name: [_brief(row.get(name)) for row in shown] for name in (*keys, *self._filled(_SHOWN))}
+        if "tuned" in cells:
+            cells["tuned"] = [(row.get("tuned") or "").replace(";", " ") for row in shown]
         for name, prefix in (("basis", ""), ("baseline's basis", "baseline_")):
             if self._filled([f"{prefix}basis"]):
                 cells[name] = [footnotes.cell(Caveats.of_row(row, prefix)) for row in shown]

@@ -1,10 +1,10 @@
-"""Searching a kernel's own config space: everything at a rough budget, then the leaders in full."""
+"""Searching a kernel's own config space: at a rough budget, and then the leaders in full."""
 
 import hashlib
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,20 +26,22 @@ from kernels_ref.interface import (
 from kernels_ref.ir.errors import KernelError, source_of
 from kernels_ref.problems.workload import WorkloadLike, given_fields
 from perfsim._folding.budget import DEFAULT, ROUGH, Budget
+from perfsim._model.compiling import prefer_compiled
 from perfsim._pipeline import Progress, play_fastest
 from perfsim._profiles.profile import Profile, ProfileLike, load_profile, sendable
 from perfsim._request.case import read_case
-from perfsim._results.display import Table, format_settings, format_time, printable
 from perfsim._results.result import NEAR_TIE, Result
-from perfsim._tools.explore.caveats import Caveats, Footnotes
+from perfsim._tools.explore.caveats import Caveats
 from perfsim._tools.explore.grid import Grid, Point, Vary
-from perfsim._tools.explore.rows import paragraphs
-from perfsim._tools.workers import in_order
+from perfsim._tools.explore.search import Search
+from perfsim._tools.explore.tuning import Tuning
+from perfsim._tools.workers import Crew
 
 MAX_TRIALS = 50_000
-# The rough budget is rarely off by more than this, so anything further behind cannot win.
-_CONTENDERS_WITHIN = 1.12
-_MOST_CONTENDERS = 48
+# The steps that a search plays for each shape before it looks for a place to stop, and what planning a call is worth.
+_EFFORT, _PLANNING = 4_000_000, 12_000
+# The rough budget may have misplaced these.
+_RUNNERS_UP = 5
 
 
 class Trial(NamedTuple):
@@ -49,72 +51,16 @@ class Trial(NamedTuple):
     times_us: tuple[float, ...] = ()
     plan: str = ""
     refusal: str = ""
+    chosen: Mapping[str, Any] = {}
+    """The config with all that the plan decided."""
+    effort: float = _PLANNING
+    skipped: bool = False
+    """Whether a shortcut was taken, so that a larger budget may give other times."""
 
     @property
     def score(self) -> float:
         """The geometric mean, which gives short and long shapes an equal say."""
         return statistics.geometric_mean([time for time in self.times_us if time]) if any(self.times_us) else 0.0
-
-
-class Tuning(list[Result]):
-    """The best results, best first. Each one's `tuning` has its gain, and its keys under the vendor's names."""
-
-    @property
-    def best(self) -> Result:
-        return self[0]
-
-    def table(self) -> Table:
-        rows, footnotes = [], self._footnotes()
-        for result in self:
-            about = result.tuning or {}
-            gain = "" if about["speedup"] is None else f"{about['speedup']:.2f}x"
-            vendor = about["vendor_config"] if about["vendor_config"] != about["config"] else {}
-            rebuilt = f"needs a rebuild for {', '.join(about['rebuild_keys'])}" * bool(about["rebuild_keys"])
-            names = "\n".join(filter(None, (format_settings(about["config"]), format_settings(vendor), rebuilt)))
-            basis, time = footnotes.cell(*_rests_on(result)), format_time(about["time_us"])
-            rows.append(
-                [
-                    f"{about['rank']}{' tie' * about['near_tie']}",
-                    names or "the default",
-                    result.bound,
-                    basis,
-                    time,
-                    gain,
-                ]
-            )
-        return Table(rows, ["", "config", "bound by", "basis", "time", "over the default"], 4)
-
-    def summary(self) -> str:
-        about = self.best.tuning or {}
-        lines = [
-            *self._footnotes().lines,
-            f"Tried {about['tried']:,} configs: {about['refused']:,} do not fit or are refused, and "
-            f"{about['merged']:,} have the same plan as another.",
-            f"The default takes {format_time(about['default_time_us'])}."
-            if about["default_time_us"] is not None
-            else "The default is refused.",
-        ]
-        if about["near_tie"]:
-            lines.append(f"A tie is within {NEAR_TIE:.0%} of the best, which is closer than the model can tell apart.")
-        if any((result.tuning or {})["rebuild_keys"] for result in self):
-            lines.append("--no-rebuild tries only what the real kernel takes as arguments.")
-        if len(about["times_us"]) > 1:
-            lines.append(f"Times are geometric means over {len(about['times_us'])} shapes.")
-        return "\n".join([*lines, *(f"{key} has no effect here." for key in about["no_effect"])])
-
-    def __repr__(self) -> str:
-        return f"{self.table().text()}\n{printable(self.summary())}"
-
-    def _repr_html_(self) -> str:
-        return self.table().html() + paragraphs(self.summary())
-
-    def _footnotes(self) -> Footnotes:
-        return Footnotes(run for result in self for run in _rests_on(result))
-
-
-def _rests_on(result: Result) -> list[Caveats]:
-    shapes = (result.tuning or {}).get("shapes")
-    return [Caveats(**own) for own in shapes] if shapes else [Caveats.of_result(result)]
 
 
 def tune(
@@ -126,6 +72,7 @@ def tune(
     vary: Vary | None = None,
     include: Iterable[str] = (),
     rebuild: bool = True,
+    exhaustive: bool = False,
     top: int = 5,
     jobs: int | None = None,
     profile: ProfileLike = None,
@@ -136,7 +83,8 @@ def tune(
 
     With workload fields in `vary`, one config must serve all those shapes; a config key there gives the
     values to try. Keys that change the numbers, or that no vendor ships, are tried only if in `include`.
-    Without `rebuild`, only values that the real kernel's caller can set are tried.
+    Without `rebuild`, only values that the real kernel's caller can set are tried. A space that is slow to play is
+    searched from the fastest configs outwards, unless `exhaustive`.
     """
     if top < 1:
         raise InputError(f"top is {top}, but should be 1 or more.")
@@ -158,34 +106,34 @@ def tune(
         with guarding(found):
             configs = list({repr(kept): kept for kept in (_as_shipped(shapes, each) for each in configs)}.values())
 
-    def attempt(budget: Budget, tried: Sequence[dict[str, Any]], report: Progress | None) -> list[Trial]:
-        return in_order(partial(_trial, shapes, sendable(profile), budget), tried, jobs, report)
+    prefer_compiled()
+    rough, full = (partial(_trial, shapes, sendable(profile), budget) for budget in (ROUGH, DEFAULT))
+    with Crew(jobs) as crew:
+        trials = (
+            crew.in_order(rough, configs, progress)
+            if exhaustive
+            else _searched(crew, rough, space, configs, _EFFORT * len(shapes), progress)
+        )
+        leaders, distinct = _leaders(trials, top + _RUNNERS_UP, with_default=not own)
+        replayed = iter(crew.in_order(full, [trial.config for trial in (trials[0], *leaders) if trial.skipped]))
+        default, *finals = (next(replayed) if trial.skipped else trial for trial in (trials[0], *leaders))
+        if not (default.refusal or own or any(trial.plan == default.plan for trial in finals)):
+            finals.insert(0, default)
+        best = sorted(finals, key=lambda trial: trial.score)[:top]
+        results = crew.in_order(partial(_simulated, shapes, sendable(profile)), [trial.config for trial in best])
 
-    trials = attempt(ROUGH, configs, progress)
-    distinct: dict[str, Trial] = {}
-    for trial in trials[1:] + trials[:1] if own else trials:
-        if not trial.refusal and (trial.config or not own):
-            distinct.setdefault(trial.plan, trial)
-    if not distinct:
-        raise Refusal(f"None of the {len(trials)} configs tried can run. The first: {trials[bool(own)].refusal}")
-    ranked = sorted(distinct.values(), key=lambda trial: trial.score)
-    close = sum(trial.score <= ranked[0].score * _CONTENDERS_WITHIN for trial in ranked)
-    leaders = [trial.config for trial in ranked[: max(2 * top, min(close, _MOST_CONTENDERS))]]
-    default, *finals = attempt(DEFAULT, [{}, *leaders], None)
-    if not (default.refusal or own or any(trial.plan == default.plan for trial in finals)):
-        finals.insert(0, default)
-
-    refused = sum(bool(trial.refusal) for trial in trials)
-    search = {"tried": len(trials), "refused": refused, "merged": len(trials) - refused - len(distinct)}
-    shared = search | {
+    refused, ties = sum(bool(t.refusal) for t in trials), sum(t.score <= (1 + NEAR_TIE) * best[0].score for t in best)
+    shared = {
+        "configs": len(configs),
+        "tried": len(trials),
+        "refused": refused,
+        "merged": len(trials) - refused - distinct,
         "no_effect": _idle_keys(space, trials),
         "default_time_us": None if default.refusal else default.score,
     }
-    best = sorted(finals, key=lambda trial: trial.score)[:top]
-    tied = [trial for trial in best if trial.score <= (1 + NEAR_TIE) * best[0].score]
     return Tuning(
-        _result(found, shapes, profile, space, trial, shared | {"rank": rank, "near_tie": rank <= len(tied) > 1})
-        for rank, trial in enumerate(best, 1)
+        _result(found, each, space, trial, shared | {"rank": rank, "near_tie": rank <= ties > 1})
+        for rank, (trial, each) in enumerate(zip(best, results, strict=True), 1)
     )
 
 
@@ -223,8 +171,42 @@ def _as_shipped(shapes: list[Point], config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def _searched(
+    crew: Crew,
+    attempt: Callable[[dict[str, Any]], Trial],
+    space: Choices,
+    configs: list[dict[str, Any]],
+    effort: float,
+    progress: Progress | None,
+) -> list[Trial]:
+    """The trials of a search that starts at the default, in the order of `configs`."""
+    trials = {0: attempt(configs[0])}
+    search, numbers = Search(space, configs, trials[0].chosen, effort), [0]
+    while numbers:
+        for number in numbers:
+            search.learn(number, None if trials[number].refusal else trials[number].score, trials[number].effort)
+        numbers = search.next_round()
+        if progress:
+            spent = int(len(configs) * sum(trial.effort for trial in trials.values()) / effort)
+            progress(min(max(len(trials), spent), len(configs) - 1) if numbers else len(configs), len(configs))
+        trials |= zip(numbers, crew.in_order(attempt, [configs[number] for number in numbers]), strict=True)
+    return [trials[number] for number in sorted(trials)]
+
+
+def _leaders(trials: list[Trial], count: int, with_default: bool) -> tuple[list[Trial], int]:
+    """The fastest trials of different plans, and how many plans there are."""
+    distinct: dict[str, Trial] = {}
+    for trial in trials[not with_default :]:
+        if not trial.refusal and (trial.config or with_default):
+            distinct.setdefault(trial.plan, trial)
+    if not distinct:
+        first = trials[min(not with_default, len(trials) - 1)]
+        raise Refusal(f"None of the {len(trials)} configs tried can run. The first: {first.refusal}")
+    return sorted(distinct.values(), key=lambda trial: trial.score)[:count], len(distinct)
+
+
 def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, config: dict[str, Any]) -> Trial:
-    times, digest = [], hashlib.sha256()
+    times, digest, effort, skipped = [], hashlib.sha256(), 0.0, False
     for shape in shapes:
         kernel = shape.kernel()
         case = read_case(kernel, shape.workload)
@@ -238,7 +220,10 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
         done = play_fastest(call, load_profile(profile), case.settings, budget)
         times.append(1e6 * done.timed.seconds)
         digest.update(_fingerprint(done.call))
-    return Trial(config, tuple(times), digest.hexdigest())
+        played = done.recording.steps * (1 - done.timed.skipped_share) * (1 + (case.settings.cache == "warm"))
+        effort += (_PLANNING + played) * (1 + len(call.plan.alternatives))
+        skipped |= bool(done.timed.skipped_share or call.plan.alternatives)
+    return Trial(config, tuple(times), digest.hexdigest(), "", done.call.config, effort, skipped)
 
 
 def _fingerprint(call: Call) -> bytes:
@@ -265,27 +250,21 @@ def _idle_keys(space: dict[str, list[Any]], trials: list[Trial]) -> list[str]:
     return idle
 
 
-def _result(
-    kernel: Kernel,
-    shapes: list[Point],
-    profile: ProfileLike,
-    keys: Iterable[str],
-    trial: Trial,
-    shared: dict[str, Any],
-) -> Result:
+def _simulated(shapes: list[Point], profile: Profile | str | None, config: dict[str, Any]) -> list[Result]:
+    return [replace(shape, config=shape.config | config).simulate(profile) for shape in shapes]
+
+
+def _result(kernel: Kernel, results: list[Result], keys: Iterable[str], trial: Trial, shared: dict[str, Any]) -> Result:
     """The full result on the slowest shape, with what the time on each shape rests on."""
-    results = [replace(shape, config=shape.config | trial.config).simulate(sendable(profile)) for shape in shapes]
     result = results[trial.times_us.index(max(trial.times_us))]
     # Over several shapes, a key that is left to the plan has no one value.
-    chosen = {key: result.config.get(key) if len(shapes) == 1 else trial.config.get(key) for key in keys}
+    chosen = {key: result.config.get(key) if len(results) == 1 else trial.config.get(key) for key in keys}
     chosen = {key: value for key, value in chosen.items() if value is not None}
     default = shared["default_time_us"]
-    about = {
+    about: dict[str, Any] = {
         "config": chosen,
         "vendor_config": {kernel.vendor_names.get(k, k): v for k, v in chosen.items()},
         "rebuild_keys": list(dict.fromkeys(key for own in results for key in own.plan.get("rebuild_keys", ()))),
-    }
-    about |= {
         "time_us": trial.score,
         "times_us": list(trial.times_us),
         "shapes": [Caveats.of_result(own)._asdict() for own in results],

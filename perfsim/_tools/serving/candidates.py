@@ -46,7 +46,16 @@ def written_for(kernels: Sequence[Kernel], chip: Chip) -> list[Kernel]:
     return [own for own in kernels if own.runs_on is None or chip.architecture in own.runs_on]
 
 
-def attempt(profile: Profile | str | None, tune: bool, point: Point) -> Attempt:
+def attempt_each(profile: Profile | str | None, tune: bool, task: tuple[list[Point], Point | None]) -> list[Attempt]:
+    """A chip's kernels and then, if none of them runs, the stand-in."""
+    points, stand_in = task
+    attempts = [_attempt(profile, tune, point) for point in points]
+    if stand_in and not any(own.result for own in attempts):
+        attempts.append(_attempt(profile, tune, stand_in))
+    return attempts
+
+
+def _attempt(profile: Profile | str | None, tune: bool, point: Point) -> Attempt:
     """Run a point's kernel as a server would, if the real one takes the call and every layer of the model."""
     kernel = point.kernel()
     with guarding(kernel):

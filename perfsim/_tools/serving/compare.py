@@ -11,16 +11,16 @@ from hwspecs.support.files import FilePath
 from hwspecs.support.ledger import one_command
 from kernels_ref.interface import KernelLike, load_kernel
 from kernels_ref.problems.workload import WorkloadLike, given_fields
+from perfsim._model.compiling import prefer_compiled
 from perfsim._pipeline import Progress
 from perfsim._profiles.profile import ProfileLike, load_profile, sendable
-from perfsim._request.case import read_case
-from perfsim._request.models.weights import Weights, weights_of
+from perfsim._request.case import WEIGHTS, read_case
 from perfsim._tools.explore.caveats import Caveats
 from perfsim._tools.explore.grid import Grid, Point, Vary, listed
 from perfsim._tools.explore.rows import plain
-from perfsim._tools.serving.candidates import STAND_IN, Attempt, attempt, vendor_kernels, written_for
+from perfsim._tools.serving.candidates import STAND_IN, Attempt, attempt_each, vendor_kernels, written_for
 from perfsim._tools.serving.comparison import Comparison, Entry
-from perfsim._tools.workers import in_order
+from perfsim._tools.workers import Crew
 
 MAX_LOADS = 200
 _MOST_VARIED = 2
@@ -37,8 +37,6 @@ def compare(
     hardware: ChipLike | Sequence[ChipLike] | None = None,
     *,
     kernels: KernelLike | Sequence[KernelLike] | None = None,
-    params: str | float | None = None,
-    weight_dtype: str | None = None,
     price: Mapping[str, float | str] | None = None,
     vary: Vary | None = None,
     tune: bool = False,
@@ -47,11 +45,11 @@ def compare(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Each chip's best kernel that really runs there, fastest first, and whether the model fits. It times attention only.
+    """Each chip's best kernel that really runs there, fastest first, and whether the model fits.
 
-    `hardware` and `kernels` narrow the choice. `params` and `weight_dtype` give the weights, and `price` dollars an
-    hour for one of each chip. `vary` repeats the comparison at other loads. `settings` are workload fields, or `tp`
-    and the other settings of `simulate`.
+    It times attention only. `hardware` and `kernels` narrow the choice. `price` gives dollars an hour for one of each
+    chip, and `vary` repeats the comparison at other loads. `settings` are workload fields, or `tp`, `params` and the
+    other settings of `simulate`.
     """
     fields = given_fields(workload) | given_fields(settings | {"model": model})
     if "model" not in fields:
@@ -59,26 +57,23 @@ def compare(
     tried = vendor_kernels() if kernels is None else [load_kernel(own) for own in listed("kernels", kernels)]
     grid = Grid([*tried, STAND_IN], chip_names() if hardware is None else hardware, fields, None, vary)
     loads, prices = _loads(grid), _prices(price or {}, grid.chips)
-    weights, names = weights_of(fields["model"], params, weight_dtype), {own: n for n, own in grid.kernels.items()}
+    names, flash = {own: name for name, own in grid.kernels.items()}, load_kernel(STAND_IN)
+    weights = read_case(flash, fields).weights
     places = [(load, chip) for load in loads for chip in grid.chips]
 
     def point(place: int, kernel: str) -> Point:
         return grid.point({"kernel": kernel, "hardware": places[place][1], **places[place][0]})
 
     for place in range(0, len(places), len(grid.chips)):  # a mistake in the load is an error, not a list of refusals
-        flash = load_kernel(STAND_IN)
         flash.pose(read_case(flash, point(place, STAND_IN).workload).fields())
 
-    attempts: list[list[Attempt]] = [[] for _ in places]
-
-    def run(tasks: list[tuple[int, str]], report: Progress | None) -> None:
-        answers = in_order(partial(attempt, sendable(profile), tune), [point(*task) for task in tasks], jobs, report)
-        for (place, _), answer in zip(tasks, answers, strict=True):
-            attempts[place].append(answer)
-
-    run([(n, names[k]) for n, (_, chip) in enumerate(places) for k in written_for(tried, grid.chips[chip])], progress)
-    if kernels is None:
-        run([(n, STAND_IN) for n, own in enumerate(attempts) if not any(each.result for each in own)], progress)
+    tasks = [[point(n, names[k]) for k in written_for(tried, grid.chips[chip])] for n, (_, chip) in enumerate(places)]
+    stand_ins = [point(n, STAND_IN) if kernels is None else None for n in range(len(places))]
+    if len(places) > 1:
+        prefer_compiled()
+    with Crew(jobs) as crew:
+        work = partial(attempt_each, sendable(profile), tune)
+        attempts = crew.in_order(work, list(zip(tasks, stand_ins, strict=True)), progress)
 
     widest = max(filter(None, (own.lent_error_pct for own in load_profile(profile).chips.values())), default=0)
     found = Comparison(weights=weights, unknown_error_pct=widest)
@@ -86,7 +81,7 @@ def compare(
         entries = []
         for (at, name), own in zip(places, attempts, strict=True):
             if at is load and any(each.result for each in own):
-                entry = _entry(own, grid.chips[name], weights, prices.get(name), stands_in=kernels is None)
+                entry = _entry(own, grid.chips[name], prices.get(name), stands_in=kernels is None)
                 entries.append({"schema": 1, "hardware": name, "at": {k: plain(v) for k, v in load.items()}} | entry)
             elif at is load:
                 why = own[-1].refusal if own else "None of these kernels is written for it."
@@ -100,7 +95,7 @@ def compare(
 def _loads(grid: Grid) -> list[dict[str, Any]]:
     """Each combination of the varied values."""
     varied = [key for key in grid.axes if key not in ("kernel", "hardware")]
-    for key in (key for key in varied if grid.kinds[key] != "workload" or key == "model"):
+    for key in (key for key in varied if grid.kinds[key] != "workload" or key in ("model", *WEIGHTS)):
         raise InputError(f"compare varies the load, such as batch, seq_kv or tp, and not {key}. Use sweep for that.")
     if len(varied) > _MOST_VARIED or math.prod(len(grid.axes[key]) for key in varied) > MAX_LOADS:
         raise InputError(f"compare varies at most {_MOST_VARIED} keys, over {MAX_LOADS} loads in all. Vary less.")
@@ -124,7 +119,7 @@ def _prices(given: Mapping[str, float | str], chips: Mapping[str, Chip]) -> dict
     return prices
 
 
-def _entry(attempts: list[Attempt], chip: Chip, weights: Weights | None, price: float | None, stands_in: bool) -> Entry:
+def _entry(attempts: list[Attempt], chip: Chip, price: float | None, stands_in: bool) -> Entry:
     best = min((own for own in attempts if own.result), key=lambda own: own.order)
     result = best.result
     assert result and result.model
@@ -140,7 +135,7 @@ def _entry(attempts: list[Attempt], chip: Chip, weights: Weights | None, price: 
         "total_us": totals["total_us"],
         "bound": result.bound,
         **Caveats.of_result(result)._replace(notes=[_STANDS_IN] * stands_in + notes)._asdict(),
-        **_memory(totals, result.workload["batch"], chip, weights),
+        **_memory(totals, result.workload["batch"], chip),
         "price": price,
         "dollars_per_million_tokens": 1e6 * price * hours / tokens if price and tokens else None,
         "model": totals["name"],
@@ -160,10 +155,9 @@ def _layer_us(own: Attempt) -> float | None:
     return own.result.model["layer_us"] if own.result and own.result.model else None
 
 
-def _memory(totals: Mapping[str, Any], batch: int, chip: Chip, weights: Weights | None) -> Entry:
+def _memory(totals: Mapping[str, Any], batch: int, chip: Chip) -> Entry:
     """On one device. The largest batch has sequences as long as these, on average, and shares their prefix."""
-    share = -(-weights.bytes // totals["tp"]) if weights else None
-    own = totals["kv_cache_bytes"] - totals["shared_cache_bytes"]
+    share, own = totals["weights_bytes"], totals["kv_cache_bytes"] - totals["shared_cache_bytes"]
     room = int(chip.dram.capacity) - (share or 0) - totals["shared_cache_bytes"]
     return {
         "fits": own <= room,

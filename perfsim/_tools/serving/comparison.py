@@ -6,7 +6,7 @@ from typing import Any
 
 from hwspecs.support.units import format_bytes
 from perfsim._request.models.weights import Weights
-from perfsim._results.display import Table, format_settings, format_time, printable
+from perfsim._results.display import Table, format_settings, format_time, format_value, printable
 from perfsim._tools.explore.caveats import Caveats, Footnotes, label
 from perfsim._tools.explore.rows import paragraphs
 
@@ -49,19 +49,13 @@ class Comparison(list[Entry]):
 
     def table(self) -> Table:
         """Every chip or, if the load is varied, the winner at each."""
-        footnotes, rows = self._footnotes(), []
-        for entries in self.loads():
-            places = {entry["hardware"]: place for place, entry in enumerate(entries, 1)}
-            for entry in self._shown(entries):
-                own = sorted(places[name] for name in (entry["hardware"], *entry["too_close_to"]))
-                place = {"place": f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0])}
-                close = {"too close to": " ".join(self.rivals(entries))}
-                load = {"load": format_settings(entry["at"])}
-                rows.append(
-                    (load if self.varied else place) | _cells(entry, footnotes) | (close if self.varied else {})
-                )
+        footnotes = self._footnotes()
+        if self.varied:
+            rows = [self._winning_row(entries, footnotes) for entries in self.loads()]
+        else:
+            rows = [{"place": self._place(entry)} | _cells(entry, footnotes) for entry in self]
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
-        return Table([[row[name] for name in columns] for row in rows], columns, 5)
+        return Table([[row[name] for name in columns] for row in rows], columns, columns.index("basis") + 1)
 
     def verdict(self) -> str:
         """The answer, in a sentence or a few."""
@@ -88,10 +82,8 @@ class Comparison(list[Entry]):
         else:
             lines.append("Fitting counts the cache alone, as the weights are unknown. Give --params to count them.")
         if any(entry["too_close_to"] for entry in self):
-            lines.append(
-                "Chips whose error bars overlap are too close to call" + ": they share places." * (not self.varied)
-            )
-            lines[-1] += "." * bool(self.varied)
+            shared = " They share places." * (not self.varied)
+            lines.append(f"Chips whose error bars overlap are too close to call.{shared}")
         if self._unknown_error_pct and any(entry["typical_error_pct"] is None for entry in self):
             lines.append(f"An error of ? is unknown. Its bar is the widest known, {self._unknown_error_pct:.0f}%.")
         return "\n".join([*lines, *self.left_out, *self._footnotes().lines])
@@ -101,6 +93,18 @@ class Comparison(list[Entry]):
 
     def _repr_html_(self) -> str:
         return paragraphs(self.verdict()) + self.table().html() + paragraphs(self.summary())
+
+    def _place(self, entry: Entry) -> str:
+        """Such as "2-4", for a chip that could be anywhere from second to fourth."""
+        alike = (entry["hardware"], *entry["too_close_to"])
+        places = [place for place, own in enumerate(self, 1) if own["hardware"] in alike]
+        return f"{places[0]}-{places[-1]}" if len(places) > 1 else str(places[0])
+
+    def _winning_row(self, entries: list[Entry], footnotes: Footnotes) -> dict[str, str]:
+        (entry,) = self._shown(entries)
+        load = {key: format_value(value) for key, value in entry["at"].items()}
+        cells = {name: cell for name, cell in _cells(entry, footnotes).items() if name not in ("bound", "max batch")}
+        return load | cells | {"too close to": " ".join(self.rivals(entries))}
 
     def _shown(self, entries: list[Entry]) -> list[Entry]:
         return [self.winner(entries) or entries[0]] if self.varied else entries
@@ -113,7 +117,7 @@ class Comparison(list[Entry]):
         if len({name for _, name in winners}) == 1:
             yield f"Fastest with room, at every load: {winners[0][1]}."
         elif len(self.varied) > 1:
-            yield f"The fastest chip with room changes with the load: {', '.join(dict.fromkeys(n for _, n in winners))}."
+            yield f"The fastest with room changes with the load: {', '.join(dict.fromkeys(n for _, n in winners))}."
         else:
             for (before, old), (after, new) in pairwise(winners):
                 if old != new:

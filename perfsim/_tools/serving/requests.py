@@ -89,8 +89,9 @@ def _read(path: FilePath) -> list[Request]:
         try:
             if row.fault:
                 raise InputError(row.fault)
+            # A cell here is never a list, so a comma in it is read as in any other number.
             cells = (row.cells.get("seq_q", "1"), row.cells["seq_kv"])
-            found.append(_request(*(plain_number(cell, mark, sheet.delimiter, whole=True) for cell in cells)))
+            found.append(_request(*(plain_number(cell, mark, sheet.delimiter, whole=False) for cell in cells)))
         except InputError as error:
             raise InputError(f"{path}, row {row.number}: {error}") from None
     return found

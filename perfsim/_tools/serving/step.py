@@ -13,6 +13,7 @@ from hwspecs.support.errors import InputError, Refusal
 from hwspecs.support.ledger import one_command
 from kernels_ref.interface import ConfigLike, KernelLike, Unragged, guarding, load_kernel
 from kernels_ref.problems.workload import MAX_BATCH, RELATIVE_LENGTHS, WorkloadLike, given_fields, parse_length
+from perfsim._model.compiling import prefer_compiled
 from perfsim._pipeline import Progress
 from perfsim._profiles.profile import Profile, ProfileLike, sendable
 from perfsim._request.case import read_case
@@ -21,9 +22,10 @@ from perfsim._results.display import Table, format_time, printable
 from perfsim._tools.explore.caveats import Caveats, in_kinds, label
 from perfsim._tools.explore.grid import Grid, Point
 from perfsim._tools.explore.rows import paragraphs
+from perfsim._tools.serving.candidates import written_for
 from perfsim._tools.serving.comparison import ONLY_ATTENTION
 from perfsim._tools.serving.requests import Request, Requests, source_of
-from perfsim._tools.workers import in_order
+from perfsim._tools.workers import Crew
 
 MAX_DRAWS = 10_000
 MAX_REQUESTS = 2_000_000
@@ -60,7 +62,7 @@ class Step(dict[str, Any]):
         error = "" if self.typical_error_pct is None else f", with a typical error of {self.typical_error_pct:.0f}%"
         return "\n".join(
             [
-                f"On average it has {self.mean_decodes:,.1f} decodes and {self.mean_prefill_tokens:,.0f} tokens of prefill.",
+                f"On average: {self.mean_decodes:,.1f} decodes, and {self.mean_prefill_tokens:,.0f} tokens of prefill.",
                 f"A layer's calls: {ways}.",
                 f"Basis: {self.basis}{', what-if' * self.what_if}{error}.",
                 ONLY_ATTENTION,
@@ -104,15 +106,20 @@ def step(
     model = read_case(found, fields).model
     fields = {"causal": model.causal if model else True} | {k: v for k, v in fields.items() if k != "batch"}
     found.configure(config)
-    points = [
-        grid.point(grid.labels()[0])
-        for own in (found, *([partner] if partner else found.partners))
-        for grid in [Grid(own, hardware or found.home, fields, config if own is found else None, None)]
-    ]
+
+    def point(own: KernelLike, given: ConfigLike = None) -> Point:
+        grid = Grid(own, hardware or found.home, fields, given, None)
+        return grid.point(grid.labels()[0])
+
+    first, usual = point(found, config), [load_kernel(name) for name in found.partners]
+    points = [first, *map(point, [partner] if partner else written_for(usual, first.chip) or usual)]
     random = np.random.default_rng(seed)
     drawn = [tuple(source.draw(random, batch)) for _ in range(draws)]
     distinct = list(dict.fromkeys(drawn))
-    timed = in_order(partial(_timed, points, sendable(profile)), distinct, jobs, progress)
+    if len(distinct) > 1:
+        prefer_compiled()
+    with Crew(jobs) as crew:
+        timed = crew.in_order(partial(_timed, points, sendable(profile)), distinct, progress)
     steps = list(map(dict(zip(distinct, timed, strict=True)).__getitem__, drawn))
 
     runs = [call.caveats for calls in timed for call in calls]
