@@ -11,6 +11,8 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -67,9 +69,9 @@ def million_timeouts() -> None:
     env.run()
 
 
-def in_units(work: Callable[[], object]) -> float:
+def in_units(work: Callable[[], object], unit: Callable[[], object] = million_timeouts) -> float:
     """The unit is timed in turn with the work, since a shared computer's speed drifts from minute to minute."""
-    own, units = zip(*((best(work, 2), best(million_timeouts, 1)) for _ in range(3)), strict=True)
+    own, units = zip(*((best(work, 2), best(unit, 1)) for _ in range(3)), strict=True)
     return min(own) / min(units)
 
 
@@ -101,19 +103,28 @@ def engine() -> None:
     print(f"A small `perfsim run`: {wall:.2f} s of wall time")
 
 
-def values() -> None:
+def against_pytorch(inputs: dict[str, Any], chip: str | None, causal: bool) -> str:
     import torch
 
     torch.set_num_threads(1)
-    inputs = kernels_ref.execute("flash", {"heads_q": 8, "seq_q": 2048, "dtype": "fp32"}).inputs
     tensors = [torch.from_numpy(inputs[name]) for name in "qkv"]
-    theirs = best(lambda: torch.nn.functional.scaled_dot_product_attention(*tensors))
-    ours = best(lambda: kernels_ref.execute("flash", inputs=inputs))
+    ours = partial(kernels_ref.execute, "flash", {"causal": causal}, hardware=chip, inputs=inputs)
+    share = 1 / in_units(ours, partial(torch.nn.functional.scaled_dot_product_attention, *tensors, is_causal=causal))
     tracemalloc.start()
-    kernels_ref.execute("flash", inputs=inputs)
+    config = ours().config
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    print(f"`exec flash` against PyTorch: {theirs / ours:.2f} of its speed, in {peak / 1e6:.0f} MB beside the inputs")
+    return f"{config['tile_q']} x {config['tile_kv']} | {share:.2f} | {peak / 1e6:.0f}"
+
+
+def values() -> None:
+    inputs = kernels_ref.execute("flash", {"heads_q": 8, "seq_q": 2048, "dtype": "fp32"}).inputs
+    print("\n| `exec flash`, fp32, 8 heads, 2,048 tokens | Tiles | Of PyTorch's speed | MB beside the inputs |")
+    print("|---|---|---|---|")
+    for causal in (False, True):
+        for chip in (None, "h100", "a100", "mi300x", "wormhole-n150"):
+            print(f"| {chip or 'no chip'}{', causal' * causal} | {against_pytorch(inputs, chip, causal)} |", flush=True)
+    print()
 
 
 def sweeps() -> None:

@@ -1,16 +1,19 @@
 """Looking into a prepared call."""
 
+import numpy as np
+
 from kernels_ref import ir
 from kernels_ref.interface import compute, with_inputs
 
 
 def checked_output(call):
-    """The output, once it has matched the oracle and the run with values has done just what the folded loops say."""
+    """The output, once it has matched the oracle and a run in batches, and has come as the folded loops say."""
     call = with_inputs(call)
     outputs, watched = compute(call, watch=True)
     check = call.problem.check_outputs(call.arrays, outputs)
     assert check.passed, check
     assert not watched.unrolled_because
+    np.testing.assert_equal(compute(call)[0], outputs)
     return outputs["out"]
 
 

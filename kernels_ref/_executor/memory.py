@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from kernels_ref.ir import Access, Array, Buffer, Span
 from kernels_ref.ir.errors import slip
@@ -18,14 +19,15 @@ class Contents:
     writable: bool = False
     written: Array | None = None
     """Which elements have been stored to, where that is wanted."""
+    stored: int = 0
+    """The elements that went into `written`, each as often as it did."""
 
 
 class Where(NamedTuple):
-    """All that an access depends on."""
+    """What an item's accesses depend on, beside the iterations of its loops."""
 
     parameters: Sequence[int]
     coordinates: Sequence[int]
-    iterations: Sequence[int]
 
 
 class Memory:
@@ -40,40 +42,92 @@ class Memory:
             self._contents[buffer.name] = self._fill(buffer)
         return self._contents[buffer.name]
 
-    def load(self, access: Access, where: Where) -> Array:
-        """The tile, with zeros wherever it has no memory."""
-        contents, (real, rows, columns) = self[access.buffer], _locate(access, where)
-        found: Array = contents.values[rows, columns]
-        if found.shape == (shape := (access.rows.size, access.columns.size)):
-            return found.copy() if contents.writable else found  # a later store must not change a loaded tile
-        tile = np.zeros(shape, found.dtype)
-        tile[real, : found.shape[1]] = found
-        return tile
 
-    def store(self, access: Access, where: Where, tile: Array) -> None:
-        contents, (real, rows, columns) = self[access.buffer], _locate(access, where)
+class Window:
+    """One access, as a batch of items makes it. They may start at different rows, but cover as many, and the same
+    columns.
+    """
+
+    def __init__(self, memory: Memory, access: Access, items: Sequence[Where]) -> None:
+        self._access, self._contents = access, memory[access.buffer]
+        self._rows, self._columns = (ends(span, items[0]) for span in (access.rows, access.columns))
+        places = [(access.rows.first.at(*own), access.base.at(*own), access.entry.at(*own)) for own in items]
+        self._repeats = len(places) if len(set(places)) == 1 else 1  # items that all reach the same rows share a tile
+        self._places = places[:: self._repeats]
+        self._runs = self._as_runs()
+
+    def load(self, iterations: Sequence[int]) -> Array:
+        """A stack of the items' tiles, with zeros wherever they have no memory."""
+        access, contents = self._access, self._contents
+        rows, columns = self._covered(iterations)
+        if self._runs is not None:
+            found = self._runs[:, rows, columns]
+            found = found.copy() if contents.writable else found  # a later store must not change a loaded tile
+        else:
+            behind, real = self._behind(rows)
+            if real.all():
+                found = contents.values[behind, columns]
+            else:
+                part = contents.values[behind[real], columns]
+                found = np.zeros((*real.shape, part.shape[1]), part.dtype)
+                found[real] = part
+        if found.shape[1:] == (shape := (access.rows.size, access.columns.size)):
+            return found
+        tiles = np.zeros((len(found), *shape), found.dtype)
+        tiles[:, : found.shape[1], : found.shape[2]] = found
+        return tiles
+
+    def store(self, iterations: Sequence[int], tiles: Array) -> None:
+        contents = self._contents
         if not contents.writable:
-            name = access.buffer.name
+            name = self._access.buffer.name
             raise slip(f"'{name}' is an input, and may not be written. Store to the output or a new Tensor.")
-        contents.values[rows, columns] = tile[real, : columns.stop - columns.start]
+        rows, columns = self._covered(iterations)
+        behind, real = self._behind(rows)
+        tiles = tiles[: len(behind), : real.shape[1], : columns.stop - columns.start]
+        if not real.all():
+            behind, tiles = behind[real], np.broadcast_to(tiles, (*real.shape, tiles.shape[2]))[real]
+        contents.values[behind, columns] = tiles
         if contents.written is not None:
-            contents.written[rows, columns] = True
+            contents.written[behind, columns] = True
+            contents.stored += behind.size * tiles.shape[-1] * self._repeats
+
+    def _covered(self, iterations: Sequence[int]) -> tuple[slice, slice]:
+        """The rows, counted from each item's first, and the columns."""
+        first, stop = self._rows
+        return (
+            covered(self._access.rows, 0, stop - first, iterations),
+            covered(self._access.columns, *self._columns, iterations),
+        )
+
+    def _behind(self, rows: slice) -> tuple[Array, Array]:
+        """For each item, the buffer's row behind each of `rows`, and whether there is one."""
+        access, (first, base, entry) = self._access, np.array(self._places).T[:, :, None]
+        found, way = np.divmod(first + np.arange(rows.start, rows.stop), access.ways)
+        if access.table is not None:
+            found = access.table.look_up(found + entry)
+        return base + way * access.way_stride + found, found >= 0
+
+    def _as_runs(self) -> Array | None:
+        """All that the items reach, without a copy, if each has one run of rows and those are evenly spaced."""
+        values, length = self._contents.values, self._rows[1] - self._rows[0]
+        starts = [first + base for first, base, _ in self._places]
+        step = starts[1] - starts[0] if len(starts) > 1 else 0
+        plain = self._access.ways == 1 and self._access.table is None
+        inside = 0 <= min(starts) <= max(starts) + length <= len(values) and length > 0
+        if not (plain and inside and starts == [starts[0] + step * n for n in range(len(starts))]):
+            return None
+        shape, strides = (len(starts), length, values.shape[1]), (step * values.strides[0], *values.strides)
+        return as_strided(values[starts[0] :], shape, strides, writeable=False)
 
 
-def _locate(access: Access, where: Where) -> tuple[Array | slice, Array | slice, slice]:
-    """The rows of the tile that have memory, and the buffer's rows and columns behind them."""
-    (top, bottom), columns = covered(access.rows, where), slice(*covered(access.columns, where))
-    base = access.base.at(where.parameters, where.coordinates)
-    if access.ways == 1 and access.table is None:
-        return slice(bottom - top), slice(base + top, base + bottom), columns
-    rows, way = np.divmod(np.arange(top, bottom), access.ways)
-    if access.table is not None:
-        rows = access.table.look_up(rows + access.entry.at(where.parameters, where.coordinates))
-    real = np.flatnonzero(rows >= 0)
-    return real, (base + way * access.way_stride + rows)[real], columns
+def ends(span: Span, where: Where) -> tuple[int, int]:
+    """The first position of a span in its first iteration, and one past the last of any."""
+    return span.first.at(where.parameters), span.stop.at(where.parameters)
 
 
-def covered(span: Span, where: Where) -> tuple[int, int]:
-    """The first position of a span, and one past its last."""
-    first = span.first.at(where.parameters) + (0 if span.loop is None else where.iterations[span.loop] * span.size)
-    return first, max(first, min(first + span.size, span.stop.at(where.parameters)))
+def covered(span: Span, first: int, stop: int, iterations: Sequence[int]) -> slice:
+    """The positions of a span with these ends, in one iteration."""
+    if span.loop is not None:
+        first += iterations[span.loop] * span.size
+    return slice(first, max(first, min(first + span.size, stop)))

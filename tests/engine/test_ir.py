@@ -11,7 +11,7 @@ from toys import L2, toy
 import kernels_ref.interface
 import perfsim
 from kernels_ref import ir
-from kernels_ref._executor.memory import Contents, Memory, Where
+from kernels_ref._executor.memory import Contents, Memory, Where, Window
 from kernels_ref.ir import Access, Affine, Load, Loop, Matmul, Program, Span, Store, Vector, coordinate, parameter
 from perfsim._model.call import Conditions, play
 from perfsim._model.recording import Recording
@@ -72,7 +72,7 @@ def test_a_gather_gives_the_rows_of_its_table_and_fetches_each_once():
     assert (counts.read["source"], dram["source"]) == (64 * 128, len(set(indices)) * 128)
 
     values = np.arange(50 * 32.0).reshape(50, 32)
-    tile = Memory(lambda _: Contents(values)).load(access, Where([], [1], [2]))
+    (tile,) = Window(Memory(lambda _: Contents(values)), access, [Where([], [1])]).load([2])
     np.testing.assert_array_equal(tile, values[indices[48:56]])
 
 

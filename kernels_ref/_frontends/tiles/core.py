@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
+from kernels_ref._executor import stacks
 from kernels_ref._frontends.tiles.recorder import Action, Flow, Message, Recorder, Transfer
 from kernels_ref._frontends.tiles.tensors import Block, Blocks, Mask, Peer, Unfoldable, View
 from kernels_ref._frontends.tiles.tiles import Tile
@@ -18,7 +20,7 @@ _ORDERS, _ROUNDINGS = get_args(Order), get_args(Rounding)
 
 
 class Values(Protocol):
-    """Where a run with values finds memory and the rest of its team."""
+    """Where a run with values finds memory and the rest of its team. Each array is a stack of tiles."""
 
     def load(self, view: View) -> Array: ...
     def store(self, view: View, value: Array) -> None: ...
@@ -71,7 +73,7 @@ class Core:
         if tile.shape != view.shape:
             raise slip(f"cannot store {tile} in a {view.shape[0]} x {view.shape[1]} view of '{view.name}'.")
         if self._values:
-            self._values.store(view, quantize(tile._value, view.format, rounding))
+            self._values.store(view, stacks.rounded(tile._value, view.format, rounding))
         self._record(op, (tile,))
 
     def send(self, to: Peer | Sequence[Peer], *tiles: Tile, room: int = 0) -> None:
@@ -91,7 +93,7 @@ class Core:
         """Wait for a peer's next message, whose tiles have the shapes and formats of `like`."""
         (peer,) = self._peers(sender)
         values: Sequence[Any] = self._values.receive(peer._rank) if self._values else [None] * len(like)
-        if self._values and (sent := [v.shape for v in values]) != (wanted := [part.shape for part in like]):
+        if self._values and (sent := [v.shape[1:] for v in values]) != (wanted := [part.shape for part in like]):
             raise slip(f"rank {peer._rank} sent tiles of {sent}, but {wanted} are expected here.")
         tiles = tuple(
             self._tile(part.shape, part.format, value, "scratch", getattr(part, "name", "inbox"), "", True)
@@ -111,7 +113,7 @@ class Core:
         """A tile of one value."""
         rows, width = integer("rows", rows), integer("width", width)
         self._known(format)
-        value = quantize(np.full((rows, width), fill), format) if self._values else None
+        value = stacks.shared(quantize(np.full((rows, width), fill), format)) if self._values else None
         return self._make(self._alu(rows * width), (), (rows, width), format, value, self._space(space))
 
     def matmul(
@@ -121,24 +123,28 @@ class Core:
         shape = (a.shape[0], b.shape[1])
         if a.shape[1] != b.shape[0] or (into is not None and into.shape != shape):
             raise slip(f"cannot multiply {a} by {b}" + (f" into {into}." if into is not None else ". Is a .T missing?"))
+        check_at_least(0, rereads=rereads)
         operands = (a, b) if into is None else (a, b, into)
         value = None
         if self._values:
-            value = a._value @ b._value
-            value = value if into is None else value + into._value
+            a._value = stacks.for_product(a._value, shape[1])  # kept, since a loop multiplies by it again
+            value = stacks.product(a._value, b._value)
+            value = value if into is None else stacks.update(np.add, value, into._value)
+        if not self._recorder:
+            return self._make(None, operands, shape, _wide(operands), value, space)
         format = max(a.format, b.format, key=lambda name: FORMATS[name].bits)
         read = (a.space == "scratch") * a._bytes() + (b.space == "scratch") * b._bytes() * rereads
         # A product stays with the matrix unit only while it is being added to earlier ones.
         handed = sum(tile._bytes() for tile in (a, b) if tile._maker == "vector")
         handed += 4 * shape[0] * shape[1] * (into is None or into._maker == "vector")
-        check_at_least(0, rereads=rereads)
         op = Matmul((*shape, a.shape[1]), format, mode, read, handed, self._stage, (a.format, b.format))
         return self._make(op, operands, shape, _wide(operands), value, self._space(space), in_place=into is not None)
 
     def apply(self, function: Callable[..., Any], *operands: Tile | float, instructions: float = 1) -> Tile:
         """Any elementwise NumPy function, at a stated number of instructions an element."""
         check_at_least(0, instructions=instructions)
-        return self._map("alu", function, operands, instructions)
+        stacked = function if isinstance(function, np.ufunc) else partial(stacks.each, function)
+        return self._map("alu", stacked, operands, instructions)
 
     def rescale(self, accumulator: Tile, factors: Tile) -> Tile:
         """`accumulator * factors`, where those are nearly always 1 and the work is then left out. It costs nothing."""
@@ -154,9 +160,14 @@ class Core:
         Its result has the shape, format and space of `like`.
         """
         check_at_least(0, instructions=instructions)
-        value = quantize(function(*[tile._value for tile in tiles]), like.format) if self._values else None
-        if value is not None and value.shape != like.shape:
-            raise slip(f"the function gave a shape of {value.shape}, but `like` has {like.shape}.")
+
+        def checked(*values: Array) -> Array:
+            value = quantize(function(*values), like.format)
+            if value.shape != like.shape:
+                raise slip(f"the function gave a shape of {value.shape}, but `like` has {like.shape}.")
+            return value
+
+        value = stacks.each(checked, *[tile._value for tile in tiles]) if self._values else None
         return self._make(self._alu(instructions), tiles, like.shape, like.format, value, like.space)
 
     def maximum(self, a: Tile, b: Tile | float) -> Tile:
@@ -164,9 +175,11 @@ class Core:
 
     def exp(self, tile: Tile, *, scale: float = 1.0, minus: Tile | None = None, mode: str = "") -> Tile:
         """`exp(tile * scale - minus)`. The argument is one fused multiply-add."""
-        if minus is not None or scale != 1:
-            tile = self._map("alu", lambda x, m: x * scale - m, (tile, 0.0 if minus is None else minus), 1)
-        return self._map("exp", np.exp, (tile,), 1, mode)
+        if minus is None and scale == 1:
+            return self._map("exp", np.exp, (tile,), 1, mode)
+        operands = tile, 0.0 if minus is None else minus
+        argument = self._map("alu", lambda x, m: stacks.update(np.subtract, x * scale, m), operands, 1)
+        return self._map("exp", lambda x: np.exp(x, out=x), (argument,), 1, mode)
 
     def tanh(self, tile: Tile) -> Tile:
         return self._map("exp", np.tanh, (tile,), 1)
@@ -188,7 +201,7 @@ class Core:
         check_at_least(0, instructions=instructions)
         if tile.format == self._known(format):
             return tile
-        value = quantize(tile._value, format, rounding) if self._values else None
+        value = stacks.rounded(tile._value, format, rounding) if self._values else None
         return self._make(self._alu(tile.size * instructions), (tile,), tile.shape, format, value, self._space(space))
 
     def move(self, tile: Tile, space: str, *, instructions: float = 0) -> Tile:
@@ -198,10 +211,10 @@ class Core:
         return self._make(op, (tile,), tile.shape, tile.format, tile._value, self._space(space))
 
     def row_max(self, tile: Tile, *, instructions: float = 1) -> Tile:
-        return self._reduce(tile, (tile.rows, 1), lambda x: x.max(axis=1, keepdims=True), instructions)
+        return self._reduce(tile, np.maximum, instructions)
 
     def row_sum(self, tile: Tile, *, instructions: float = 1) -> Tile:
-        return self._reduce(tile, (tile.rows, 1), lambda x: x.sum(axis=1, keepdims=True), instructions)
+        return self._reduce(tile, np.add, instructions)
 
     def fold(self, tile: Tile, group: int, how: Literal["sum", "max"] = "sum") -> Tile:
         """Reduce each run of `group` rows to one."""
@@ -209,12 +222,13 @@ class Core:
         if tile.rows % (group := integer("group", group, 1)):
             raise slip(f"the rows of {tile} do not divide into groups of {group}.")
         shape = (tile.rows // group, tile.width)
-        return self._reduce(tile, shape, lambda x: getattr(x.reshape(-1, group, shape[1]), how)(axis=1))
+        value = getattr(tile._value.reshape(-1, shape[0], group, shape[1]), how)(axis=2) if self._values else None
+        return self._make(self._alu(tile.size), (tile,), shape, _wide((tile,)), value)
 
     def repeat(self, tile: Tile, group: int) -> Tile:
         """Each row `group` times over: a broadcast, so it costs nothing."""
         group = integer("group", group, 1)
-        value = np.repeat(tile._value, group, axis=0) if self._values else None
+        value = np.repeat(tile._value, group, axis=1) if self._values else None
         return tile._alias((tile.rows * group, tile.width), value)
 
     def join(self, *tiles: Tile, axis: Literal[0, 1] = 1) -> Tile:
@@ -224,7 +238,7 @@ class Core:
         if len({tile.shape[1 - axis] for tile in tiles}) != 1:
             raise slip(f"cannot join {', '.join(map(repr, tiles))}: their other sides differ.")
         long, side = sum(tile.shape[axis] for tile in tiles), tiles[0].shape[1 - axis]
-        value = np.concatenate([tile._value for tile in tiles], axis) if self._values else None
+        value = stacks.joined([tile._value for tile in tiles], axis) if self._values else None
         format = max((tile.format for tile in tiles), key=lambda name: FORMATS[name].bits)
         shape = (side, long) if axis else (long, side)
         joined = self._make(self._alu(0), tiles, shape, format, value, tiles[0].space)
@@ -239,7 +253,8 @@ class Core:
         def masked(values: Array) -> Array:
             low, high = mask.bounds(scores.rows)
             keys = block.start + np.arange(block.size)
-            return np.where((keys >= low[:, None]) & (keys < np.minimum(high, block.stop)[:, None]), values, fill)
+            seen = (keys >= low[:, None]) & (keys < np.minimum(high, block.stop)[:, None])
+            return np.where(stacks.shared(seen), values, fill)
 
         return self._map("alu", masked, (scores,), 1)
 
@@ -248,7 +263,7 @@ class Core:
         value = None
         if self._values:
             behind = mask.positions(scores.rows)[:, None] - block.start - np.arange(block.size)
-            value = behind.astype(scores._value.dtype)
+            value = stacks.shared(behind.astype(scores._value.dtype))
         return self._make(self._alu(scores.size), (), scores.shape, _wide((scores,)), value)
 
     def mark(
@@ -259,9 +274,10 @@ class Core:
         It stalls the work item. A `reader` mark holds up the core's later loads instead, and a `busy` one takes
         the vector unit, so that other items on the core wait too.
         """
-        amount = times if elements is None else times * elements / 1024
-        check_at_least(0, times=times, elements=elements or 0)
-        self._record(Mark(name, amount, reader, self._stage, busy), ())
+        if self._recorder:
+            amount = times if elements is None else times * elements / 1024
+            check_at_least(0, times=times, elements=elements or 0)
+            self._record(Mark(name, amount, reader, self._stage, busy), ())
 
     def merged(self, *tiles: Tile) -> None:
         """Note that these tiles are the outcome of one merge of partial results: one reduction round."""
@@ -286,27 +302,33 @@ class Core:
         cost: float,
         mode: str = "",
     ) -> Tile:
-        tiles = [operand for operand in operands if isinstance(operand, Tile)]
-        rows, width = tiles[0].shape
-        for tile in tiles[1:]:
-            r, w = tile.shape
-            if (r != rows and r != 1 and rows != 1) or (w != width and w != 1 and width != 1):
-                raise slip(f"the shapes of {tiles[0]} and {tile} do not match. Only an axis of 1 broadcasts.")
-            rows, width = max(rows, r), max(width, w)
-        format, value = _wide(tiles), None
+        tiles: list[Tile] = []
+        values: list[Any] = []
+        rows, width, format, value = 1, 1, "fp32", None
+        for operand in operands:
+            if not isinstance(operand, Tile):
+                values.append(float(operand) if self._values else None)
+                continue
+            r, w = operand.shape
+            if tiles and ((r != rows and r != 1 and rows != 1) or (w != width and w != 1 and width != 1)):
+                raise slip(f"the shapes of {tiles[0]} and {operand} do not match. Only an axis of 1 broadcasts.")
+            rows, width = rows if r == 1 else r, width if w == 1 else w
+            format = "fp64" if operand.format == "fp64" else format
+            tiles.append(operand)
+            values.append(operand._value)
         if self._values:
-            value = function(*[x._value if isinstance(x, Tile) else float(x) for x in operands])
-            value = np.asarray(value, np.float64 if format == "fp64" else np.float32)
-            if value.shape != (rows, width):
-                raise slip(f"the function gave a shape of {value.shape}, but must be elementwise: {rows, width}.")
-        return self._make(Vector(kind, rows * width * cost, mode, self._stage), tiles, (rows, width), format, value)
+            value = np.asarray(function(*values), FORMATS[format].dtype)
+            if value.shape[1:] != (rows, width):
+                raise slip(f"the function gave a shape of {value.shape[1:]}, but must be elementwise: {rows, width}.")
+        op = Vector(kind, rows * width * cost, mode, self._stage) if self._recorder else None
+        return self._make(op, tiles, (rows, width), format, value)
 
-    def _reduce(
-        self, tile: Tile, shape: tuple[int, int], function: Callable[[Array], Array], instructions: float = 1
-    ) -> Tile:
-        check_at_least(0, instructions=instructions)
-        value = function(tile._value) if self._values else None
-        return self._make(self._alu(tile.size * instructions), (tile,), shape, _wide((tile,)), value)
+    def _reduce(self, tile: Tile, function: np.ufunc, instructions: float) -> Tile:
+        if self._recorder:
+            check_at_least(0, instructions=instructions)
+        value = function.reduce(tile._value, axis=2, keepdims=True) if self._values else None
+        op = self._alu(tile.size * instructions) if self._recorder else None
+        return self._make(op, (tile,), (tile.shape[0], 1), _wide((tile,)), value)
 
     def _alu(self, amount: float) -> Vector:
         return Vector("alu", amount, "", self._stage)
@@ -341,7 +363,7 @@ class Core:
 
     def _make(
         self,
-        op: Action,
+        op: Action | None,
         operands: Sequence[Tile],
         shape: tuple[int, int],
         format: str,
@@ -350,7 +372,7 @@ class Core:
         name: str = "",
         in_place: bool = True,
     ) -> Tile:
-        if not self._recorder:
+        if not (self._recorder and op):  # a run that only computes may spare itself making the operation
             return Tile(self, shape, format, space, -1, "", value)
         unit = "" if not operands else "matrix" if isinstance(op, Matmul) else "vector"
         tile = self._tile(shape, format, value, space, name, unit, isinstance(op, Transfer))
@@ -381,4 +403,7 @@ class Core:
 
 
 def _wide(tiles: Sequence[Tile]) -> str:
-    return "fp64" if "fp64" in [tile.format for tile in tiles] else "fp32"
+    for tile in tiles:
+        if tile.format == "fp64":
+            return "fp64"
+    return "fp32"

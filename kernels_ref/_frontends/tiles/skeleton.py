@@ -183,6 +183,13 @@ def run_body(task: Task, recorder: Recorder | None, values: Values | None, seale
     return slots
 
 
+def readable(task: Task) -> tuple[Hashable, list[Any]]:
+    """All that a body can read of a task apart from its parameters, and what fills its slots."""
+    slots: list[Any] = []
+    masks: list[Mask] = []
+    return (task.body, *task.arguments, _signature(tuple(task.arguments.values()), slots, masks), *masks), slots
+
+
 def _signature(values: Sequence[Any], slots: list[Any], masks: list[Mask]) -> tuple[object, ...]:
     """All that a body, and the addresses of its program, depend on beside parameters and masks."""
     found: list[object] = [type(values)]

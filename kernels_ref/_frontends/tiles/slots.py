@@ -26,6 +26,15 @@ def parameters(slots: Sequence[Any]) -> list[int]:
     return row
 
 
+def unplaced(slots: Sequence[Any], row: Sequence[int]) -> tuple[int, ...]:
+    """A row of parameters, without those that only say at which row of its buffer a view starts."""
+    kept = list(row)
+    for slot, at in zip(slots, first_parameters(slots), strict=False):
+        if type(slot) is View:
+            kept[at + DOWN] = kept[at + SEQUENCES] = kept[at + HEADS] = 0
+    return tuple(kept)
+
+
 def between(first: Sequence[Any], last: Sequence[Any], count: int) -> Array:
     """The rows of `count` tasks whose numbers go in even steps from those of one to those of another."""
     low, high = (np.array(parameters(slots), np.int64) for slots in (first, last))

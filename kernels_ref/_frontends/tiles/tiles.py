@@ -50,45 +50,47 @@ class Tile:
     @property
     def T(self) -> "Tile":
         """The transpose. It swaps indices and copies nothing."""
-        return self._alias((self.width, self.rows), None if self._value is None else self._value.T)
+        return self._alias((self.width, self.rows), None if self._value is None else self._value.swapaxes(1, 2))
 
     def columns(self, start: int, count: int) -> "Tile":
         """Some columns, without a copy."""
         self._within(start, count, 1)
-        value = None if self._value is None else self._value[:, start : start + count]
+        value = None if self._value is None else self._value[:, :, start : start + count]
         return self._alias((self.rows, count), value)
 
     def row_range(self, start: int, count: int) -> "Tile":
         """Some rows, without a copy."""
         self._within(start, count, 0)
-        return self._alias((count, self.width), None if self._value is None else self._value[start : start + count])
+        value = None if self._value is None else self._value[:, start : start + count]
+        return self._alias((count, self.width), value)
 
     def reshape(self, rows: int, width: int) -> "Tile":
         """The same values in row-major order, without a copy."""
         if rows * width != self.size:
             raise slip(f"a {self.rows} x {self.width} tile cannot be reshaped to {rows} x {width}.")
-        return self._alias((rows, width), None if self._value is None else self._value.reshape(rows, width))
+        value = None if self._value is None else self._value.reshape(len(self._value), rows, width)
+        return self._alias((rows, width), value)
 
     def __add__(self, other: "Tile | float") -> "Tile":
-        return self._core.apply(np.add, self, other)
+        return self._core._map("alu", np.add, (self, other), 1)
 
     def __sub__(self, other: "Tile | float") -> "Tile":
-        return self._core.apply(np.subtract, self, other)
+        return self._core._map("alu", np.subtract, (self, other), 1)
 
     def __rsub__(self, other: float) -> "Tile":
-        return self._core.apply(np.subtract, other, self)
+        return self._core._map("alu", np.subtract, (other, self), 1)
 
     def __mul__(self, other: "Tile | float") -> "Tile":
-        return self._core.apply(np.multiply, self, other)
+        return self._core._map("alu", np.multiply, (self, other), 1)
 
     def __truediv__(self, other: "Tile | float") -> "Tile":
-        return self._core.apply(np.divide, self, other)
+        return self._core._map("alu", np.divide, (self, other), 1)
 
     def __rtruediv__(self, other: float) -> "Tile":
-        return self._core.apply(np.divide, other, self)
+        return self._core._map("alu", np.divide, (other, self), 1)
 
     def __neg__(self) -> "Tile":
-        return self._core.apply(np.negative, self)
+        return self._core._map("alu", np.negative, (self,), 1)
 
     __radd__, __rmul__ = __add__, __mul__
 
