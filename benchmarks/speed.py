@@ -136,14 +136,23 @@ def sweeps() -> None:
     print(f"A sweep: {one:.1f} points a second in one process, {two:.1f} in two ({two / one:.2f}x)")
 
 
-def tuner() -> None:
-    shapes = {"decode, batch 1": {"seq_kv": 8192}, "decode, batch 32": {"batch": 32, "seq_kv": 8192}}
-    for title, workload in (shapes | {"causal prefill": {"seq_q": 8192, "causal": True}}).items():
-        vendor = "tt-prefill" if "prefill" in title else "tt-decode"
-        for kernel, chip in ((vendor, "wormhole-n150"), ("flash", "h100"), ("flash", "mi300x")):
-            start = time.perf_counter()
-            perfsim.tune(kernel, chip, workload, model="llama-3-8b")
-            print(f"Tuning {kernel} on {chip}, Llama 3 8B {title}: {time.perf_counter() - start:.1f} s", flush=True)
+def wall_units(line: str) -> float:
+    """A whole command, from its start to its exit, on every core."""
+    command = [sys.executable, "-m", "perfsim", *line.split()]
+    run = partial(subprocess.run, command, capture_output=True, check=True)
+    own, units = zip(*((best(run, 1, time.perf_counter), best(million_timeouts, 1)) for _ in range(3)), strict=True)
+    return min(own) / min(units)
+
+
+def commands() -> None:
+    decode, prefill = "--batch 32 --seq-kv 8k", "--seq-q 8k --causal"
+    lines = {f"compare {decode}": 5, f"compare {prefill}": 15}
+    for load in ("--seq-kv 8k", decode, prefill):
+        vendor = "tt-prefill" if load == prefill else "tt-decode"
+        lines |= {f"tune {kernel} {load}": 5 for kernel in (vendor, "flash --hw h100", "flash --hw mi300x")}
+    print("\n| With `--model llama-3-8b` | Units of wall time | Ceiling |\n|---|---|---|")
+    for line, ceiling in lines.items():
+        print(f"| `{line}` | {wall_units(f'{line} --model llama-3-8b'):.1f} | {ceiling} |", flush=True)
 
 
 def main() -> None:
@@ -155,7 +164,7 @@ def main() -> None:
     engine()
     values()
     sweeps()
-    tuner()
+    commands()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ MAX_HEADS = 4_096
 MAX_WIDTH = 16_384
 MAX_LENGTH = 2**24
 
-_LENGTH = re.compile(r"([-+]?\d[\d_]{0,24}(?:\.\d{0,12})?)\s*([km]?)i?", re.ASCII | re.IGNORECASE)
+_LENGTH = re.compile(r"([-+]?\d[\d_]{0,24}(?:\.\d{0,12})?(?:e\+?\d{1,2})?)\s*([km]?)i?", re.ASCII | re.IGNORECASE)
 _SPELLINGS = {
     "batch_size": "batch",
     "heads": "heads_q",

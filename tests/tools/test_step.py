@@ -68,7 +68,7 @@ def test_lengths_follow_their_distribution_and_prompts_fill_the_budget():
     "saved",
     [
         "\ufeffRequests of May\r\n\r\nSeq_Q;SEQ_KV;user\r\n1;1200;a\r\n;;\r\n1;300;b\r\n128;2k;c\r\n".encode(),
-        "seq_kv\tseq_q\n1200.0\t1\n300\t1\n2048\t128\n".encode("utf-16"),
+        "seq_kv\tseq_q\n1200.0\t1\n3E+02\t1\n2048\t128\n".encode("utf-16"),
         b'seq_q,seq_kv\n1,"1,200"\n1,300\n128,"2,048"\n',
     ],
 )
