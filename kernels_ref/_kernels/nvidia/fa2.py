@@ -228,5 +228,9 @@ KERNEL = Kernel(
     vendor_names={"tile_q": "kBlockM", "tile_kv": "kBlockN", "splits": "num_splits"},
     marks={"append": Mark("Copying new keys and values inside the kernel", f"{EACH} elements", 1_000, 100)},
     emit=for_fa2,
-    generations={"fa2": Generation(("exposed", "item", "step", "append", "parts", "merge", "token", "written"))},
+    generations={
+        "fa2": Generation(
+            ("exposed", "item", "step", "scores", "append", "parts", "merge", "token"), starts={"scores": 100}
+        )
+    },
 )
