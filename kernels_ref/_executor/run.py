@@ -11,7 +11,7 @@ from kernels_ref._executor.teams import Team
 from kernels_ref.ir import Launch, Load
 
 # A batch's tiles should stay in a CPU's cache from one operation to the next.
-BATCH_BYTES = 3 * 2**20
+BATCH_BYTES = 6 * 2**20
 
 Run = Callable[[Sequence[int], Team], None]
 

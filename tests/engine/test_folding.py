@@ -128,7 +128,7 @@ def test_a_run_that_is_too_unsure_plays_more_by_itself(monkeypatch):
 
 def test_data_that_comes_back_a_whole_cache_later_is_fetched_again(monkeypatch):
     """Each query head of a pair goes through all sequences, so the second finds nothing of the first's K and V."""
-    monkeypatch.setattr(_pipeline, "DEFAULT", replace(DEFAULT, steps=14_000))
+    monkeypatch.setattr(_pipeline, "DEFAULT", replace(DEFAULT, steps=30_000))
     workload = {"heads_q": 8, "heads_kv": 4, "head_dim": 64, "batch": 6, "seq_q": 51_062, "page_size": 16}
     assert both("fa2", "h100", workload | {"causal": True, "window": 256}).shortcut.skipped_share > 0.2
 

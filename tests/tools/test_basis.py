@@ -107,7 +107,7 @@ def every_nth_block(step, problem=Attention):
 
 @pytest.mark.parametrize(("step", "warning"), [(1, None), (2, "the kernel issues"), (32, "under the roofline floor")])
 def test_a_kernel_that_does_less_than_its_problem_is_flagged(step, warning):
-    notes = simulate(every_nth_block(step), "h100", {"heads_q": 4, "seq_q": "4k"}).notes
+    notes = simulate(every_nth_block(step), "h100", {"heads_q": 3, "seq_q": "4k"}).notes
     assert [warning in note for note in notes] == [True] * bool(warning)
 
 
