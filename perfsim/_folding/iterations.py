@@ -75,7 +75,7 @@ def skip_iterations(budget: Budget, run: Run) -> Process:
         if len(windows) < 2 or not _all_in_loops(run, looks, running):
             continue
         loops = np.unique(look.seats["loop"][running]).tobytes()
-        if _disagreement(*windows) > budget.tolerance:
+        if _disagreement(*windows, _compulsory(run)) > budget.tolerance:
             looks, length = [look], 2 * length
         elif unchecked := _leap(run, running, windows[0], windows[1], budget, all_held * proven.get(loops, 0.0)):
             longest[loops], all_held = max(longest.get(loops, 0.0), unchecked.cycles), all_held and unchecked.held
@@ -110,11 +110,16 @@ def _shares(window: Window) -> Array:
     return np.asarray(reached / max(reached[0], 1))
 
 
-def _disagreement(first: Window, second: Window) -> float:
+def _compulsory(run: Run) -> float:
+    """The share of a launch's bytes that are new. A trickle of misses is judged against these, not against itself."""
+    counts = run.recording.counts
+    return (sum(counts.distinct.values()) + 1) / (counts.read.total() + counts.written.total() + 1)
+
+
+def _disagreement(first: Window, second: Window, compulsory: float) -> float:
     behind = abs(first.falling_behind + second.falling_behind) / 2
-    return float(
-        max(apart(first.rates.sum(), second.rates.sum()), apart(_shares(first), _shares(second)).max(), behind)
-    )
+    in_bytes = apart(_shares(first), _shares(second), compulsory).max()
+    return float(max(apart(first.rates.sum(), second.rates.sum()), in_bytes, behind))
 
 
 def _doubt(run: Run, leap: Leap, other: Window) -> None:
@@ -148,7 +153,7 @@ def _leap(run: Run, running: Array, first: Window, second: Window, budget: Budge
         laps += more
         asked, missed = reads.sum(axis=(0, 1))[[0, -1]]
         surprise += missed - asked * expected
-        agrees = bool(apart(missed, asked * expected) <= _SURPRISE * budget.tolerance)
+        agrees = bool(apart(missed, asked * expected, asked * _compulsory(run) + 1) <= _SURPRISE * budget.tolerance)
 
     live["began"][live["item"] != NONE] -= cycles
     run.skipped.cycles[np.unique(live["queue"][live["item"] != NONE])] += cycles

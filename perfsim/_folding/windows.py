@@ -10,9 +10,9 @@ from perfsim._model.run import Run
 _STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31)
 
 
-def apart(first: Array | float, second: Array | float) -> Array:
-    """How far apart two measurements are, as a share of the larger."""
-    return np.asarray(np.abs(first - second) / np.maximum(np.maximum(np.abs(first), np.abs(second)), 1e-300))
+def apart(first: Array | float, second: Array | float, least: float = 1e-300) -> Array:
+    """How far apart two measurements are, as a share of the larger, or of `least` if both are smaller."""
+    return np.asarray(np.abs(first - second) / np.maximum(np.maximum(np.abs(first), np.abs(second)), least))
 
 
 def margin(samples: Array) -> Array:

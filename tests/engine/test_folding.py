@@ -101,6 +101,13 @@ def test_the_largest_calls_answer_and_read_k_and_v_as_they_must():
     assert chained.shortcut.skipped_share > 0.999 and chained.time_us > chained.floor_us
 
 
+def test_a_trickle_of_misses_does_not_stop_a_leap():
+    # The heads under way just outgrow the cache, so a few bytes are fetched again, and never at a steady rate.
+    result = perfsim.simulate("flash", "mi300x", {"heads_q": 8, "seq_q": "128k"})
+    assert result.shortcut.skipped_share > 0.92
+    assert 1 < result.read_bytes("dram", "k", "v") / (2 * 8 * 131072 * 128 * 2) < 1.03
+
+
 @pytest.mark.parametrize("rise", [0, 3])
 def test_chains_of_cores_settle_however_fast_their_first_cores_read(rise):
     profile = perfsim.Profile.parse({"chips": {"wormhole-n150": {"figures": {"dram.latency_rise": rise}}}})

@@ -38,8 +38,10 @@ from perfsim._tools.explore.tuning import Tuning
 from perfsim._tools.workers import Crew
 
 MAX_TRIALS = 50_000
-# The steps that a search plays for each shape before it looks for a place to stop, and what planning a call is worth.
-_EFFORT, _PLANNING = 4_000_000, 12_000
+# The steps that a search plays for each shape before it looks for a place to stop.
+_EFFORT = 4_000_000
+# Planning a call, and taking shortcuts in it, last about as long as this many steps.
+_PLANNING, _SKIPPING = 12_000, 60_000
 # The rough budget may have misplaced these.
 _RUNNERS_UP = 5
 
@@ -221,7 +223,7 @@ def _trial(shapes: list[Point], profile: Profile | str | None, budget: Budget, c
         times.append(1e6 * done.timed.seconds)
         digest.update(_fingerprint(done.call))
         played = done.recording.steps * (1 - done.timed.skipped_share) * (1 + (case.settings.cache == "warm"))
-        effort += (_PLANNING + played) * (1 + len(call.plan.alternatives))
+        effort += (_PLANNING + played + _SKIPPING * bool(done.timed.skipped_share)) * (1 + len(call.plan.alternatives))
         skipped |= bool(done.timed.skipped_share or call.plan.alternatives)
     return Trial(config, tuple(times), digest.hexdigest(), "", done.call.config, effort, skipped)
 
