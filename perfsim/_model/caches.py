@@ -13,6 +13,7 @@ from perfsim._model.replacement import Replacement
 from perfsim._model.rules.cache import MOST_AGES
 from perfsim._model.rules.records import listed, row, rows
 from perfsim._model.rules.state import Age, Caches, Copy, Ledger, Region, Run
+from perfsim._model.streams import touched_once
 
 _MOST_BUCKETS = 2**21
 
@@ -31,6 +32,8 @@ class _Use(NamedTuple):
     """What a call does with a buffer."""
 
     loaded: bool
+    once: bool
+    """No byte of it is touched twice."""
     size: float
     """The most different bytes that it can touch."""
     run: float
@@ -76,7 +79,8 @@ class Geometry:
                 "element_bytes": pitch / max(1, buffer.width),
             }
             run = max(1, height * pitch / max(1, self._strips[name]))
-            uses[name] = _Use(name in loaded, min(moved[name], buffer.size), run)
+            once = name in loaded and moved[name] <= buffer.size and touched_once(launches, name)
+            uses[name] = _Use(name in loaded, once, min(moved[name], buffer.size), run)
         self._regions = listed(Region, [regions[sample[name].memory] for name in buffers])
         self._uses = [uses[sample[name].memory] for name in buffers]
 
@@ -84,13 +88,16 @@ class Geometry:
         """How many runs one access can add to one copy of a cache."""
         return 2 * access.rows.size * min(access.columns.size, self._strips[access.buffer.memory])
 
-    def empty(self, chip: Chip, runs_a_turn: int) -> Caches:
-        """A buffer that is only stored to is followed if it could stay until it is stored to again."""
+    def empty(self, chip: Chip, runs_a_turn: int, twice: bool) -> Caches:
+        """A buffer is followed if its bytes come up again, as all do in a call that is played `twice`.
+
+        One that is only stored to is followed if it could stay until it is stored to again.
+        """
         room, regions = (
             max((own.capacity * own.domains for own in chip.caches.values()), default=0),
             self._regions.copy(),
         )
-        regions["revisited"] = [use.loaded or use.size <= room for use in self._uses]
+        regions["revisited"] = [(twice or not use.once) and (use.loaded or use.size <= room) for use in self._uses]
         followed = [use for use, revisited in zip(self._uses, regions["revisited"], strict=True) if revisited]
         copies: list[dict[str, Any]] = []
         buckets = 0

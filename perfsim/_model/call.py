@@ -100,7 +100,7 @@ class _Player:
         self.warm = conditions.cache == "warm" and bool(self._lasting)
         skips = skipper is not None and any(map(skipper.wants, recording.launches))
         self._plain = not (worth_compiling(recording.steps * (1 + self.warm)) or skips)
-        self._caches = recording.geometry.empty(chip, recording.runs_a_turn)
+        self._caches = recording.geometry.empty(chip, recording.runs_a_turn, self.warm)
         self._dirty = left_dirty(chip)[0] if conditions.cache == "cold" else 0.0
         self._passed = 0
         self._touched: dict[str, tuple[int, int]] = {}
