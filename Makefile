@@ -3,6 +3,8 @@ VENV ?= .venv
 SLOW ?= slow
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The test tools are large, so their modules are compiled when first used, and have to be kept then.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test test-slow lint benchmark refit docs
 
@@ -42,9 +44,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.installed
-	$(INSTALL) --editable ".[test,lint]"
+	$(INSTALL) --no-compile --editable ".[test,lint]"
 	touch $@
 
 $(VENV)/.triton: $(VENV)/.developer tests/triton_kernels/packages.txt
-	$(INSTALL) --no-deps --requirement tests/triton_kernels/packages.txt
+	$(INSTALL) --no-compile --no-deps --requirement tests/triton_kernels/packages.txt
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -9,6 +10,10 @@ from typer.testing import CliRunner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through PyTorch and all the tests
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ def calls(draw):
     return workload, config, draw(st.sampled_from(chip_names()))
 
 
+@pytest.mark.slow
 @settings(max_examples=160)
 @given(calls())
 def test_awkward_calls_match_the_oracle_and_never_beat_the_floor(call):

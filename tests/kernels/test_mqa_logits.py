@@ -87,6 +87,7 @@ def test_random_shapes_and_configs(seed):
     ).check.passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "batch", "tokens", "mean"), [(1, 32, 2, 1024), (2, 128, 1, 4096)])
 def test_the_contest_cases(case, batch, tokens, mean):
     done = execute(KERNEL, contest_workload(case), check=True)

@@ -261,6 +261,7 @@ def test_bad_arrays_are_explained(change, message, arrays):
         mla(**arrays | change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", ["ascend-910b", "h100", "a100", "mi300x"])
 @pytest.mark.parametrize("prefix", [1024, 4759])
 def test_a_simulation_keeps_the_faster_form(chip, prefix):

@@ -14,7 +14,7 @@ EXAMPLE = (
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_the_example_runs_from_an_installed_copy(way, tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout

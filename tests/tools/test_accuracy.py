@@ -65,8 +65,11 @@ SHORT = {"batch": 8, "heads_q": 8, "heads_kv": 1, "seq_kv": 128, "kv_dtype": "bf
 TABLES = sorted(Path(os.environ["PERFSIM_TIMINGS"]).glob("*.csv")) if "PERFSIM_TIMINGS" in os.environ else []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TABLES, reason="set PERFSIM_TIMINGS to a folder of the public timing tables")
-@pytest.mark.parametrize("suite", LIMITS)
+@pytest.mark.parametrize(
+    "suite", [pytest.param(suite, marks=[pytest.mark.thorough] * suite.startswith("mi300x")) for suite in LIMITS]
+)
 def test_a_sample_of_each_suite_keeps_to_its_limit(suite):
     cases = [case for case in read_cases(TABLES).rows if case.suite == suite]
     fitted = fitted_rows(cases)
@@ -79,6 +82,7 @@ def test_the_page_has_a_figure_for_each_suite():
     assert FIGURES.keys() == LIMITS.keys()
 
 
+@pytest.mark.slow
 def test_the_example_table_is_predicted_within_15_percent():
     assert all(abs(prediction.error_pct) < 15 for prediction in perfsim.validate("example", jobs=1).predictions)
 

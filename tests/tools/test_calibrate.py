@@ -57,6 +57,7 @@ def save(rows, *columns):
         writer.writerows(row | {"hardware": "card.toml"} for row in rows)
 
 
+@pytest.mark.slow
 def test_with_enough_rows_the_start_makes_no_difference(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(planted(TRUTH, batch=[1, 2, 3, 12, 13], seq_kv=[16, 40, 100, 200, 300, 600]), "batch", "seq_kv", "time_us")
@@ -75,6 +76,7 @@ def test_a_fold_knows_nothing_of_the_rows_that_it_is_tested_on(tmp_path, monkeyp
     assert suite["fitted_mean_pct"] < 3 and suite["worst_pct"] > 20  # only that row shows what a host's call costs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("counter", "number"), [("l2_hit_pct", "l2_hit_pct"), ("dram_read_bytes", "dram_read")])
 def test_counters_alone_fit_the_cache(counter, number, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ import perfsim
 DECODE = {"model": "llama-3-8b", "seq_kv": 8192}
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_of_every_legal_config():
     best = perfsim.tune("tt-decode", "wormhole-n150", DECODE, jobs=1)
     everything = {
@@ -53,6 +54,7 @@ def test_if_nothing_runs_the_reason_is_given():
         perfsim.tune("moonmath", workload={"seq_q": 64, "causal": True})
 
 
+@pytest.mark.slow
 def test_ties_and_keys_that_need_a_rebuild_are_marked_and_can_be_left_out(cli):
     line = "tune fa3 --heads-q 32 --heads-kv 8 --batch 2 --seq-kv 2k"
     free, shipped = (json.loads(cli(f"{line} --json {more}").stdout) for more in ("", "--no-rebuild"))

@@ -80,7 +80,9 @@ class _Writer:
             own.name == DOT and self._binary.dot(own).instruction != "fma" for own in block.walk()
         ):
             self.loops_over_dots = True
-            body.insert(0, ir.Mark("step"))
+            # Exponentials among dots are those of a softmax, whose mark is priced for each 1,024 scores.
+            scores = sum(own.amount for own in body if isinstance(own, ir.Vector) and own.kind == "exp")
+            body[:0] = [ir.Mark("step"), *([ir.Mark("scores", scores / 1024)] if scores else [])]
         return ir.Loop(trips, tuple(body), stages, edges)
 
     def _round(self, ops: list[Op], depth: int) -> Iterator[ir.Op]:
