@@ -75,7 +75,7 @@ def skip_iterations(budget: Budget, run: Run) -> Process:
         if len(windows) < 2 or not _all_in_loops(run, looks, running):
             continue
         loops = np.unique(look.seats["loop"][running]).tobytes()
-        if _disagreement(*windows, _compulsory(run)) > budget.tolerance:
+        if _disagreement(windows[0], windows[1], _compulsory(run)) > budget.tolerance:
             looks, length = [look], 2 * length
         elif unchecked := _leap(run, running, windows[0], windows[1], budget, all_held * proven.get(loops, 0.0)):
             longest[loops], all_held = max(longest.get(loops, 0.0), unchecked.cycles), all_held and unchecked.held

@@ -39,7 +39,7 @@ from perfsim._tools.workers import Crew
 
 MAX_TRIALS = 50_000
 # The steps that a search plays for each shape before it looks for a place to stop.
-_EFFORT = 4_000_000
+_EFFORT = 3_000_000
 # Planning a call, and taking shortcuts in it, last about as long as this many steps.
 _PLANNING, _SKIPPING = 12_000, 60_000
 # The rough budget may have misplaced these.
